@@ -21,7 +21,7 @@ from seglab.config.build import convert, explaining_value_errors
 from seglab.config.compose import compose_in, hydra_session, parse_overrides, quoted, respell
 from seglab.core.allocator import importing
 from seglab.core.command import HYDRA_SETTINGS, CommandContext
-from seglab.core.console import Console, plain_errors, print_line
+from seglab.core.console import Console, plain_errors
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +33,6 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
     context = CommandContext.of([*program, *arguments])
     job = partial(_run, command, context)
     flags = _parse_flags(arguments, program)
-    if flags.version:
-        print_line(version("seglab"))
-        return
     if flags.shell_completion:
         shell_completion(flags.overrides, command, program)
         return
@@ -61,8 +58,9 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
             _run_once(hydra, job, config)
         elif command == "train":
             with importing():
+                from seglab.sweeps.planning import Plan
                 from seglab.sweeps.running import run_sweep
-            run_sweep(hydra, config_name, config, context)
+            run_sweep(Plan(hydra, config_name, config), context)
         elif command == "preview":
             from seglab.api.inspection import compose_rows
 
@@ -79,7 +77,7 @@ def _parse_flags(arguments: Sequence[str], program: Sequence[str]) -> Namespace:
     add = parser.add_argument
     add("overrides", nargs="*")
     add("--help", "-h", "--hydra-help", action="store_true")
-    add("--version", action="store_true")
+    add("--version", action="version", version=version("seglab"))
     add("--multirun", "-m", action="store_true")
     add("--run", "-r", action="store_true")
     add("--config-dir", "-cd")
@@ -107,6 +105,7 @@ def _run_once(hydra: Hydra, job: Callable[[DictConfig], object], config: DictCon
 @explaining_value_errors()
 def _run(command: str, context: CommandContext, config: DictConfig) -> float | None:
     """Import and run one command. Return its score, if any, for a Hydra sweeper to optimise."""
+    overrides = HydraConfig.get().overrides.task
     if command == "train":
         with importing():
             from seglab.api.training import train_config
@@ -114,20 +113,20 @@ def _run(command: str, context: CommandContext, config: DictConfig) -> float | N
     if command == "evaluate":
         with importing():
             from seglab.api.evaluation import evaluate_config
-        return evaluate_config(config, HydraConfig.get().overrides.task).score
+        return evaluate_config(config, overrides).score
     if command == "check":
         _check(config, context)
     elif command == "preview":
-        _preview({"": config}, HydraConfig.get().overrides.task)
+        _preview({"": config}, overrides)
     elif command == "suggest":
         with importing():
             from seglab.api.suggestions import suggest_config
-        suggest_config(config, HydraConfig.get().overrides.task)
+        suggest_config(config, overrides)
     else:
         with importing():
             from seglab.api.inference import export_config, predict_config
         if command == "predict":
-            predict_config(config, HydraConfig.get().overrides.task)
+            predict_config(config, overrides)
         else:
             export_config(config)
     return None

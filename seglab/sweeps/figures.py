@@ -6,17 +6,16 @@ import csv
 import io
 import math
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Rectangle
 
-from seglab.core.formatting import counted, printable
+from seglab.core.formatting import printable
 from seglab.core.sample import Array
 from seglab.sweeps import tables
 from seglab.sweeps.jobs import Job
@@ -25,12 +24,11 @@ from seglab.sweeps.ranking import Ranking, Setting
 WIDTH = 6.5
 STYLE: dict[Any, Any] = {
     "font.size": 8,
-    "axes.titlesize": 8,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "grid.color": "0.9",
+    "axes.grid": True,
     "axes.axisbelow": True,
-    "legend.frameon": False,
+    "grid.color": "0.9",
     "lines.linewidth": 1.2,
     "lines.markersize": 4,
     "text.parse_math": False,  # A user's value may contain dollar signs.
@@ -38,34 +36,22 @@ STYLE: dict[Any, Any] = {
 }
 COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 """Okabe and Ito's colours, which colour-blind readers can tell apart."""
-MOST_LISTED = 40
-MOST_CELLS = 12
-"""The most columns of a heat map."""
-LOG_SCALE_RATIO = 20
-"""A key is drawn on a log scale if its largest value is at least this many times its smallest."""
+MOST_LISTED, MOST_TICKS = 40, 12
 
 Limits = tuple[float, float]
-Draw = Callable[[SubFigure, Ranking, Limits], str]
-"""A function that plots a ranking's scores within the limits, and returns the plot's caption."""
 
 
 @rc_context(STYLE)
 def score_figure(rankings: Sequence[Ranking]) -> Figure:
     """Plot each ranking's scores, one above the other. Panels of one metric share their scale."""
-    # Stopped settings have no final score, so their curve or heat map shows the early scores.
-    early = [ranking.at_first_cut for ranking in rankings]
-    plotted = [*rankings, *(each for each in early if each and _choose_plot(each)[1] != _draw_list)]
-    heights, draws = zip(*map(_choose_plot, plotted), strict=True)
+    heights, draws = zip(*map(_choose_plot, rankings), strict=True)
     figure, parts = _stacked(heights)
-    for part, draw, ranking in zip(parts, draws, plotted, strict=True):
-        alike = rankings if ranking in rankings else [ranking]
-        rows = [row for each in alike if each.metric == ranking.metric for row in each.rows]
-        caption = draw(part, ranking, _score_limits([row for row in rows if not row.stopped]))
-        if stopped := sum(bool(row.stopped) for row in ranking.settings):
-            caption += f" The time budget stopped {counted(stopped, 'setting')} early."
-        if ranking.confirmation:
+    for part, draw, ranking in zip(parts, draws, rankings, strict=True):
+        rows = [row for each in rankings if each.metric == ranking.metric for row in each.rows]
+        caption = draw(part, ranking, _score_limits([row for row in rows if not row.stopped_at]))
+        if ranking.fresh:
             caption += f" {tables.verdict(ranking)}"
-        if tables.network_letters(ranking):
+        if tables.networks(ranking):
             caption += " The settings differ in their networks too: see the table."
         _add_caption(part, f"{ranking.title}. {caption}")
     return figure
@@ -81,22 +67,15 @@ def curves_figure(rankings: Sequence[Ranking]) -> Figure | None:
     for part, (ranking, curves) in zip(parts, logged, strict=True):
         others = [row for row in ranking.settings if row is not ranking.baseline]
         colours = {ranking.baseline: "black"} | dict(zip(others, COLOURS, strict=False))
-        grid = part.subplot_mosaic([list(curves), ["legend"] * len(curves)], height_ratios=[9, 1])
-        lines = {}
-        for title, by_row in curves.items():
-            for row, (steps, values) in by_row.items():
-                style: Any = {
-                    "color": colours.get(row, "0.8"),
-                    "zorder": 3 if row in colours else 2,
-                }
-                (lines[row],) = grid[title].plot(steps, values, **style)
-                grid[title].plot(steps[-1], values[-1], "x" if row.stopped else "o", **style)
-            grid[title].set(xlabel="step", ylabel=title)
-            grid[title].sharex(grid[next(iter(curves))])
-            grid[title].grid()
+        panels, lines = part.subplots(1, len(curves), sharex=True, squeeze=False)[0], {}
+        for axes, (title, by_row) in zip(panels, curves.items(), strict=True):
+            axes.set(xlabel="step", ylabel=title)
+            for row, curve in by_row.items():
+                end = {"marker": "x" if row.stopped_at else "o", "markevery": [-1]}
+                colour, layer = colours.get(row, "0.8"), 2 + (row in colours)
+                (lines[row],) = axes.plot(*curve, c=colour, zorder=layer, **end)
         names = {lines[row]: _row_label(ranking, row) for row in colours if row in lines}
-        grid["legend"].legend(names, names.values(), loc="upper center", ncols=2)
-        grid["legend"].set_axis_off()
+        part.legend(names, names.values(), loc="outside upper center", ncols=2, frameon=False)
         caption = "Each line is the mean over a setting's runs."
         caption += " Grey lines are the lower-ranked settings." * (len(others) > len(COLOURS))
         if ranking.baseline.runs[0].record.pauses:
@@ -114,16 +93,15 @@ def encode(figure: Figure, file_type: str) -> bytes:
     return content.getvalue()
 
 
-def _choose_plot(ranking: Ranking) -> tuple[float, Draw]:
-    """Choose a curve, heat maps or a list for a ranking. Return its height in inches too."""
-    rows, levels = _grid(ranking)
-    sizes = sorted(map(len, levels.values()), reverse=True)
-    is_grid = len({tuple(row.values.values()) for row in rows if not row.stopped}) == len(rows)
-    if is_grid and not tables.is_ablation(ranking):
-        if len(sizes) == 1 and _is_numeric(*levels.values()):
+def _choose_plot(ranking: Ranking) -> tuple[float, Callable[[SubFigure, Ranking, Limits], str]]:
+    """Return a plot's height in inches, and the function that draws it and returns its caption."""
+    levels, rows = list(_levels(ranking).values()), ranking.grid
+    if len({tuple(row.values.values()) for row in rows if not row.stopped_at}) == len(rows):
+        if len(levels) == 1 and sum(math.isfinite(_number(x)) for x in levels[0]) > 1:
             return 3.2, _draw_curve
-        if len(sizes) in (2, 3) and sizes[0] <= MOST_CELLS and 2 * len(rows) > math.prod(sizes):
-            return 0.7 + (0.7 + 0.42 * sizes[1]) * math.prod(sizes[2:]), _draw_heat_maps
+        sizes = list(map(len, levels))
+        if len(sizes) == 2 and sizes[0] <= MOST_TICKS and 2 * len(rows) > math.prod(sizes):
+            return 1.4 + 0.42 * sizes[1], _draw_heat_map
     lines = [_row_label(ranking, row).count("\n") + 1 for row in _listed(ranking)]
     return 1.2 + (0.08 + 0.13 * max(lines)) * len(lines), _draw_list
 
@@ -131,114 +109,87 @@ def _choose_plot(ranking: Ranking) -> tuple[float, Draw]:
 def _draw_list(part: SubFigure, ranking: Ranking, limits: Limits) -> str:
     """Draw a row for each setting: its scores, and beside them its difference from the baseline."""
     rows = _listed(ranking)
-    columns = 2 if any(map(ranking.gain, rows)) else 1
-    scores, *gains = part.subplots(1, columns, sharey=True, squeeze=False)[0]
+    scores, *gains = part.subplots(1, 1 + bool(ranking.gains), sharey=True, squeeze=False)[0]
     for y, row in enumerate(rows):
-        colour = _colour(ranking, row)
-        if row.stopped:
+        if row.stopped_at:
             scores.text(limits[0], y, f" {row.caveat}", c="0.5", va="center")
             continue
+        colour = _colour(ranking, row)
         scores.errorbar(100 * row.mean, y, xerr=row.std and 100 * row.std, fmt="o", c=colour)
         scores.plot(100 * np.array(row.scores), [y] * len(row.runs), "|", c="0.45", ms=5, zorder=1)
-        if gain := ranking.gain(row):
+        if gain := ranking.gains.get(row):
             error = gain.margin and 100 * gain.margin
             gains[0].errorbar(100 * gain.value, y, xerr=error, fmt="o", c=colour, capsize=2)
     scores.set_yticks(range(len(rows)), [_row_label(ranking, row) for row in rows])
     scores.set(xlim=limits, ylim=(len(rows) - 0.5, -0.5), xlabel=f"{ranking.metric} (%)")
-    scores.grid(axis="x")
     for axes in gains:
         axes.axvline(0, c="black", lw=0.8, ls="--")
         axes.set_xlabel("vs baseline (points)")
-        axes.grid(axis="x")
-    caption = " ".join([_describe_spread(ranking, rows), *tables.describe_intervals(ranking)])
+    caption = " ".join([_describe_spread(rows), *tables.describe_intervals(ranking)])
     return caption + f" Only the best {MOST_LISTED} are shown." * (len(rows) < len(ranking.rows))
 
 
 def _draw_curve(part: SubFigure, ranking: Ranking, limits: Limits) -> str:
-    """Draw the score against one numeric key. Values such as inf and null stand beside the line."""
-    (rows, levels), axes = _grid(ranking), part.subplots()
-    (key,) = levels
-    positions, on_scale, is_log = _positions(levels[key])
-    rows.sort(key=lambda row: positions[row.values[key]])
-    line = [row for row in rows if row.values[key] in on_scale]
-    xs = [positions[row.values[key]] for row in line]
-    axes.plot(xs, [100 * row.mean for row in line], c=COLOURS[1])
-    for row in rows:
-        x, colour = positions[row.values[key]], _colour(ranking, row)
-        axes.errorbar(x, 100 * row.mean, row.std and 100 * row.std, fmt="o", c=colour)
+    """Draw the score against one numeric key. The scale is linear, log, or evenly spaced."""
+    ((key, values),), axes = _levels(ranking).items(), part.subplots()
+    rows = sorted(ranking.grid, key=lambda row: values.index(row.values[key]))
+    xs = np.array([_number(row.values[key]) for row in rows])
+    on_line, is_crowded = np.isfinite(xs), np.median(xs) < xs.max() / 4
+    if not on_line.all() or (is_crowded and xs.min() <= 0):
+        xs = np.arange(len(rows))
+    elif is_crowded:
+        axes.set_xscale("log")
+    axes.plot(xs[on_line], 100 * np.array([row.mean for row in rows])[on_line], c=COLOURS[1])
+    for x, row in zip(xs, rows, strict=True):
+        spread = row.std and 100 * row.std
+        axes.errorbar(x, 100 * row.mean, spread, fmt="o", c=_colour(ranking, row))
         axes.plot([x] * len(row.runs), 100 * np.array(row.scores), "_", c="0.45", ms=5, zorder=1)
-    ticks: dict[float, str] = {}
-    for value, x in positions.items():  # A search has too many values to label them all.
-        if not ticks or x - max(ticks) > np.ptp(list(positions.values())) / 20:
-            ticks[x] = _shorten(value, 12)
-    axes.set_xticks(list(ticks), ticks.values())
-    axes.set(ylim=limits, ylabel=f"{ranking.metric} (%)")
-    axes.set_xlabel(_shorten(key, 80) + " (log scale)" * is_log)
-    axes.grid(axis="y")
+    ticks = slice(None, None, math.ceil(len(rows) / MOST_TICKS))
+    axes.set_xticks(xs[ticks], [_shorten(row.values[key], 12) for row in rows[ticks]])
+    axes.minorticks_off()
+    axes.set(ylim=limits, xlabel=_shorten(key, 80), ylabel=f"{ranking.metric} (%)")
     axes.axhline(100 * ranking.baseline.mean, c="black", lw=0.8, ls="--")
     baseline = tables.label(ranking, ranking.baseline)
-    return f"{_describe_spread(ranking, rows)} The dashed line is the baseline, {baseline}."
+    return f"{_describe_spread(rows)} The dashed line is the baseline, {baseline}."
 
 
-def _draw_heat_maps(part: SubFigure, ranking: Ranking, _: Limits) -> str:
-    """Draw the scores over two keys as a heat map. A third key gets one map for each value."""
-    grid, levels = _grid(ranking)
-    across, down, *facet = sorted(levels, key=lambda key: -len(levels[key]))
-    names = {key: _shorten(tables.short_name(key, ranking.keys), 30) for key in levels}
-    means = [100 * row.mean for row in grid]
-    facets = levels[facet[0]] if facet else [""]
-    maps = part.subplots(len(facets), sharex=True, sharey=True, squeeze=False)[:, 0]
-    for axes, value in zip(maps, facets, strict=True):
-        rows = [row for row in grid if not facet or row.values[facet[0]] == value]
-        cells = {r: tuple(levels[k].index(r.values[k]) for k in (down, across)) for r in rows}
-        scores = np.full((len(levels[down]), len(levels[across])), np.nan)
-        for row, cell in cells.items():
-            scores[cell] = 100 * row.mean
-        image = axes.imshow(scores, "viridis", aspect="auto", vmin=min(means), vmax=max(means))
-        for row, (y, x) in cells.items():
-            _annotate_cell(axes, ranking, row, (x, y), is_dark=image.norm(scores[y, x]) < 0.6)
-        width = 72 // len(levels[across])
-        axes.set_xticks(range(scores.shape[1]), [_shorten(x, width) for x in levels[across]])
-        axes.set_yticks(range(scores.shape[0]), [_shorten(y, 24) for y in levels[down]])
-        axes.set_title(f"{names[facet[0]]} = {_shorten(value, 60)}" if facet else "")
-        axes.set_ylabel(names[down])
-        axes.spines[:].set_visible(False)
-    maps[-1].set_xlabel(names[across])
-    part.colorbar(image, ax=maps, label=f"{ranking.metric} (%)", aspect=15 * len(maps))
-    caption = _describe_spread(ranking, grid, in_cells=True)
-    if ranking.baseline in grid:
-        return f"{caption} The best cell is bold, and the baseline is framed."
-    return f"{caption} The baseline scores {100 * ranking.baseline.mean:.1f}."
+def _draw_heat_map(part: SubFigure, ranking: Ranking, _: Limits) -> str:
+    ((across, xs), (down, ys)), axes = _levels(ranking).items(), part.subplots()
+    cells = {r: (xs.index(r.values[across]), ys.index(r.values[down])) for r in ranking.grid}
+    scores = np.full((len(ys), len(xs)), np.nan)
+    for row, (x, y) in cells.items():
+        scores[y, x] = 100 * row.mean
+    image = axes.imshow(scores, "viridis", aspect="auto")
+    for row, (x, y) in cells.items():
+        text = f"{100 * row.mean:.1f}" + ("" if row.std is None else f"\n± {100 * row.std:.1f}")
+        colour = "white" if image.norm(scores[y, x]) < 0.6 else "black"
+        weight = "bold" if row is ranking.settings[0] else "normal"
+        axes.text(x, y, text, c=colour, weight=weight, ha="center", va="center")
+        if row is ranking.baseline:
+            axes.add_patch(Rectangle((x - 0.46, y - 0.44), 0.92, 0.88, fill=False, ec=colour))
+    axes.set_xticks(range(len(xs)), [_shorten(x, 72 // len(xs)) for x in xs])
+    axes.set_yticks(range(len(ys)), [_shorten(y, 24) for y in ys])
+    axes.set_xlabel(_shorten(tables.short_name(across, ranking.keys), 80))
+    axes.set_ylabel(_shorten(tables.short_name(down, ranking.keys), 30))
+    axes.grid(False)
+    part.colorbar(image, ax=axes, label=f"{ranking.metric} (%)")
+    baseline = "is framed" if ranking.baseline in cells else f"scores {ranking.baseline.mean:.1%}"
+    return f"{_describe_spread(cells)} The best cell is bold, and the baseline {baseline}."
 
 
-def _annotate_cell(
-    axes: Axes, ranking: Ranking, row: Setting, at: tuple[int, int], is_dark: bool
-) -> None:
-    text = f"{100 * row.mean:.1f}" + ("" if row.std is None else f"\n± {100 * row.std:.1f}")
-    colour = "white" if is_dark else "black"
-    weight = "bold" if row is ranking.settings[0] else "normal"
-    axes.text(*at, text, c=colour, weight=weight, ha="center", va="center")
-    if row is ranking.baseline:
-        axes.add_patch(Rectangle((at[0] - 0.46, at[1] - 0.44), 0.92, 0.88, fill=False, ec=colour))
-
-
-def _describe_spread(ranking: Ranking, rows: Sequence[Setting], in_cells: bool = False) -> str:
-    """Say what the marks and error bars of these rows stand for."""
+def _describe_spread(rows: Iterable[Setting]) -> str:
     counts = sorted({len(row.runs) for row in rows})
-    if max(counts, default=1) == 1:
+    if counts == [1]:
         return "Each score is from a single run."
     runs = f"{counts[0]} to {counts[-1]}" if counts[1:] else counts[0]
-    spread = f"mean ± one standard deviation over {runs} {'runs' if ranking.folds else 'seeds'}"
-    if in_cells:
-        return f"Cells show the {spread}."
-    return f"Dots and bars show the {spread}, and grey ticks show each run."
+    return f"Scores are the mean ± one standard deviation over {runs} runs."
 
 
 def _mean_curves(ranking: Ranking) -> dict[str, dict[Setting, tuple[Array, Array]]]:
     """Return `{axis label: {row: (steps, mean values)}}` for what was logged more than once."""
-    columns = {f"val {ranking.metric} (%)": (ranking.protocol["score"], 100)}
+    columns = {f"val {ranking.metric} (%)": (ranking.score_key, 100), "training loss": ("loss", 1)}
     curves = {}
-    for title, (column, factor) in (columns | {"training loss": ("loss", 1)}).items():
+    for title, (column, factor) in columns.items():
         by_row = {}
         for row in ranking.settings[::-1]:  # The best row is drawn last, on top of the others.
             if runs := [curve for job in row.runs if (curve := _read_curve(job, column))]:
@@ -259,56 +210,22 @@ def _read_curve(job: Job, column: str) -> dict[int, float]:
     return dict(sorted((logged | dict(job.record.pauses if column != "loss" else ())).items()))
 
 
+def _levels(ranking: Ranking) -> dict[str, list[str]]:
+    """Return the values of each key that varies in the grid, in order, the longest list first."""
+    levels = {key: sorted({row.values[key] for row in ranking.grid}) for key in ranking.keys}
+    keys = sorted((key for key in levels if levels[key][1:]), key=lambda key: -len(levels[key]))
+    return {key: sorted(levels[key], key=_number) for key in keys}
+
+
 def _number(value: str) -> float:
-    """Return a swept value as a number, or NaN if it is not one."""
+    """Return a swept value as a number. A word, such as null, sorts before all numbers."""
     with suppress(ValueError):
         return float(value)
-    return math.nan
+    return -math.inf
 
 
-def _grid(ranking: Ranking) -> tuple[list[Setting], dict[str, list[str]]]:
-    """Return the swept rows, without a baseline that the sweep added, and each key's values.
-
-    Words come first, and then the numbers in order.
-    """
-    others = [row for row in ranking.settings if not row.marked]
-    swept = {key for key in ranking.keys if all(key in row.typed for row in others)}
-    rows = [
-        row for row in ranking.settings if row in others or (row.typed and swept <= {*row.typed})
-    ]
-    levels = {}
-    for key in ranking.keys:
-        if len(values := {row.values[key] for row in rows}) > 1:
-            words = {value for value in values if math.isnan(_number(value))}
-            levels[key] = sorted(words) + sorted(values - words, key=_number)
-    return rows, levels
-
-
-def _is_numeric(levels: Sequence[str]) -> bool:
-    words = {value for value in levels if math.isnan(_number(value))}
-    return words <= {"null", "-", "auto"} and sum(math.isfinite(_number(x)) for x in levels) > 1
-
-
-def _positions(levels: Sequence[str]) -> tuple[dict[str, float], set[str], bool]:
-    """Place a numeric key's sorted values on an axis. Return which are to scale, and if it is log.
-
-    The others, such as null, inf, or 0 on a log scale, are placed one gap beyond the ends.
-    """
-    numbers = {value: _number(value) for value in levels if math.isfinite(_number(value))}
-    positive = {value: math.log10(number) for value, number in numbers.items() if number > 0}
-    gaps = np.diff(list(numbers.values()))
-    is_log = len(positive) > 1 and np.ptp(list(positive.values())) >= math.log10(LOG_SCALE_RATIO)
-    is_log = bool(is_log and min(numbers.values()) >= 0 and not np.allclose(gaps, gaps[0], atol=0))
-    scaled = positive if is_log else numbers
-    low, high = min(scaled.values()), max(scaled.values())
-    first, gap = levels.index(next(iter(scaled))), (high - low) / min(len(scaled) - 1, 8)
-    before = {value: low - gap * (first - at) for at, value in enumerate(levels[:first])}
-    after = dict.fromkeys(levels[first + len(scaled) :], high + gap)
-    return before | scaled | after, set(scaled), is_log
-
-
-def _listed(ranking: Ranking) -> Sequence[Setting]:
-    return ranking.settings[:MOST_LISTED] + ranking.rows[len(ranking.settings) :]
+def _listed(ranking: Ranking) -> list[Setting]:
+    return ranking.settings[:MOST_LISTED] + ranking.fresh
 
 
 def _score_limits(rows: Sequence[Setting]) -> Limits:
@@ -319,9 +236,8 @@ def _score_limits(rows: Sequence[Setting]) -> Limits:
 
 
 def _colour(ranking: Ranking, row: Setting) -> str:
-    if row.identity == ranking.baseline.identity:
-        return "black"
-    return COLOURS[0 if row.identity == ranking.winner.identity else 1]
+    colours = {ranking.winner.identity: COLOURS[0], ranking.baseline.identity: "black"}
+    return colours.get(row.identity, COLOURS[1])
 
 
 def _row_label(ranking: Ranking, row: Setting) -> str:
@@ -345,5 +261,4 @@ def _stacked(heights: Sequence[float]) -> tuple[Figure, Any]:
 
 
 def _add_caption(part: SubFigure, text: str) -> None:
-    lines = textwrap.fill(printable(text), 115)
-    part.supxlabel(lines, x=0.01, ha="left", size=7, color="0.25")
+    part.supxlabel(textwrap.fill(printable(text), 115), x=0.01, ha="left", size=7, color="0.25")

@@ -21,7 +21,7 @@ from seglab.api.training import train_config
 from seglab.checkpoint.migration import FORMAT_VERSION
 from seglab.checkpoint.run_folder import RunFolder
 from seglab.config.build import plain
-from seglab.core.command import CommandContext, key_of, typed_values
+from seglab.core.command import CommandContext, Pause, key_of, typed_values
 from seglab.core.console import show_messages
 from seglab.core.errors import Interrupted, SeglabError
 from seglab.core.formatting import for_shell
@@ -31,22 +31,20 @@ from seglab.training.settings import INCIDENTAL, result_settings
 
 log = logging.getLogger(__name__)
 
-LONGEST_LABEL = 56
-BASELINE_LABEL = "baseline"
+LONGEST_LABEL, BASELINE_LABEL = 56, "baseline"
 
 
 @dataclass(frozen=True)
 class JobRunner:
     """Trains the jobs that a Hydra launcher gives it, perhaps in another process."""
 
-    output_dir: Path
-    name: str
+    sweep: RunFolder
     context: CommandContext
-    """What the jobs' contexts share, such as the sweep's command and the step to pause at."""
     swept_keys: list[str]
     ablations: list[str]
     baseline: list[str] | None
     """The overrides of the baseline, without its seed and fold."""
+    pause: Pause | None = None
     confirmation: bool = False
     total: int = 0
     """The number of the sweep's jobs, if that is known in advance."""
@@ -59,7 +57,7 @@ class JobRunner:
 
     def train(self, config: DictConfig) -> Result | None:
         """Train a job, and print one line about it. Return None if it failed or ran out of time."""
-        job, sweep = HydraConfig.get(), self.output_dir / self.name
+        job = HydraConfig.get()
         words = list(job.overrides.task)
         typed, groups = typed_values(words), job.runtime.choices.items()
         record = JobRecord(
@@ -75,25 +73,20 @@ class JobRunner:
         is_added = record.baseline and bool(self.ablations or len(swept) < len(self.swept_keys))
         swept |= typed_values(word for word in words if word in self.ablations)
         swept |= {SEED: typed[SEED]} if self.confirmation else {}
-        folder = job_folder(sweep, config, record, swept, is_added)
+        folder = job_folder(self.sweep.path, config, record, swept, is_added)
         earlier, was_finished = JobRecord.read(folder), RunFolder(folder).metrics.exists()
-        record = replace(record, seconds=earlier.seconds, pauses=earlier.pauses)
+        record.seconds, record.pauses = earlier.seconds, earlier.pauses
         record.write(folder)
-        config.name = f"{self.name}/{folder.name}"
-        context = replace(self.context, overrides=record.overrides, began=time.time())
-        result, began = None, time.monotonic()
+        config.name = f"{self.sweep.name}/{folder.name}"
+        context = replace(self.context, overrides=typed, began=time.time(), pause=self.pause)
+        began = time.monotonic()
         with show_messages():
             try:
-                result = train_config(config, context)
-                record, outcome = _with_result(record, result), _describe(result)
-            except Interrupted:
-                raise KeyboardInterrupt from None  # Hydra would go on with the next job otherwise.
-            except Exception as error:  # Whatever went wrong in this job, the others must run.
-                record, outcome = _with_error(record, error)
+                result, outcome = _train(config, context, record)
             finally:
                 seconds = time.monotonic() - began
-                total = record.seconds if was_finished else (record.seconds or 0) + seconds
-                replace(record, seconds=total).write(folder)
+                record.seconds = record.seconds if was_finished else (record.seconds or 0) + seconds
+                record.write(folder)
             place = f"{job.job.num + 1}/{self.total} " if self.total else ""
             label = [BASELINE_LABEL] * is_added + [f"{key}={x}" for key, x in swept.items()]
             taken = "already finished" if was_finished else f"{seconds:.0f} s"
@@ -102,31 +95,30 @@ class JobRunner:
         return result
 
 
-def _with_result(record: JobRecord, result: Result) -> JobRecord:
+def _train(
+    config: DictConfig, context: CommandContext, record: JobRecord
+) -> tuple[Result | None, str]:
+    """Train a job, and note in `record` how it ended. Return its result and the text to print."""
+    try:
+        result = train_config(config, context)
+    except Interrupted:
+        raise KeyboardInterrupt from None  # Hydra would go on with the next job otherwise.
+    except Exception as error:  # Whatever went wrong in this job, the others must run.
+        if type(error).__name__ == "UncompletedJobError":  # submitit will not requeue it.
+            return None, "its time is up"
+        expected = isinstance(error, SeglabError | OSError)
+        record.error = str(error) if expected else f"{type(error).__name__}: {error}"
+        return None, f"failed: {error if expected else traceback.format_exc()}"
     if math.isnan(result.score):
-        return replace(record, scoreless=True)
-    if not result.metrics.get("paused"):
-        return record
-    pauses = dict(record.pauses) | {result.metrics["step"]: result.score}
-    return replace(record, pauses=sorted(pauses.items()))
-
-
-def _describe(result: Result) -> str:
-    if math.isnan(result.score):
-        return "no score"
-    metrics, name = result.metrics, result.metrics["metric"]
-    step = f" at step {metrics['step']:,}" if metrics.get("paused") else ""
-    return f"{TITLES.get(name, name)} {100 * result.score:.2f}%{step}"
-
-
-def _with_error(record: JobRecord, error: Exception) -> tuple[JobRecord, str]:
-    """Return the record of a job that raised an error, and the text to print about it."""
-    if type(error).__name__ == "UncompletedJobError":  # submitit will not requeue it.
-        return record, "its time is up"
-    expected = isinstance(error, SeglabError | OSError)
-    summary = str(error) if expected else f"{type(error).__name__}: {error}"
-    details = error if expected else traceback.format_exc()
-    return replace(record, error=summary), f"failed: {details}"
+        record.scoreless = True
+        return result, "no score"
+    name = result.metrics["metric"]
+    outcome = f"{TITLES.get(name, name)} {result.score:.2%}"
+    if result.metrics.get("paused"):
+        step = result.metrics["step"]
+        record.pauses = sorted((dict(record.pauses) | {step: result.score}).items())
+        outcome += f" at step {step:,}"
+    return result, outcome
 
 
 def job_folder(
@@ -139,27 +131,21 @@ def job_folder(
     `dataset.root`, are told apart by their saved overrides. A baseline that `is_added` to the grid
     has its own folder, since the keys that it leaves unset are autotuned after the hash is taken.
     """
-    folders = [path for path in sorted(sweep.iterdir()) if path.is_dir()]
+    folders = (path for path in sorted(sweep.iterdir()) if path.is_dir())
     records = {
-        path: JobRecord.read(path)
-        for path in folders
-        if path.name.startswith(BASELINE_LABEL) == is_added
+        x: JobRecord.read(x) for x in folders if x.name.startswith(BASELINE_LABEL) == is_added
     }
     for path, other in records.items():  # Older formats had other options, and so other digests.
         changed = {key for key, _ in other.overrides.items() ^ record.overrides.items()}
         is_same = bool(other.overrides) and changed <= INCIDENTAL
         if is_same and RunFolder(path).first_format < FORMAT_VERSION:
             return path
-    settings = result_settings(plain(config))
-    digest = _digest(settings)
+    digest = _digest(settings := result_settings(plain(config)))
     outside_digest = {key: value for key, value in swept.items() if not _covers(settings, key)}
-    same = [
-        path
-        for path, other in records.items()
-        if path.name.endswith(digest) and other.count_matches(outside_digest) == len(outside_digest)
-    ]
+    given = {path: (other.choices | other.overrides).items() for path, other in records.items()}
+    same = [x for x in records if x.name.endswith(digest) and outside_digest.items() <= given[x]]
     if same:
-        return max(same, key=lambda path: records[path].count_matches(record.overrides))
+        return max(same, key=lambda path: len(given[path] & record.overrides.items()))
     words = [f"{key.rpartition('.')[2]}-{_tail(value)}" for key, value in swept.items()]
     label = re.sub(r"[^A-Za-z0-9._-]+", "-", "_".join([BASELINE_LABEL] * is_added + words))
     # Two values, such as two paths, can give one label.

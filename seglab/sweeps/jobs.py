@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ SEED, FOLD = REPEATS = ("seed", "dataset.fold")
 """Runs that differ only in these keys are repeats of one setting."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class JobRecord:
     """What a sweep saves about one job: its overrides and any error. Empty for a single run."""
 
@@ -33,7 +33,6 @@ class JobRecord:
     number: int = 0
     """The job's position in the order in which the sweep first started its jobs."""
     baseline: bool = False
-    """True if this is a run of the setting that the others are compared with."""
     confirmation: bool = False
     """True for a run on a fresh seed, made after `sweep.minutes` had picked its winner."""
     seconds: float | None = None
@@ -43,65 +42,45 @@ class JobRecord:
 
     @classmethod
     def read(cls, folder: Path) -> JobRecord:
-        """Load a job's overrides and outcome from its folder. Use defaults if none were saved."""
         file = folder / JOB_RECORD
         return cls(**RunFolder(folder).read_json(file)) if file.exists() else cls()
 
-    def count_matches(self, values: Mapping[str, str]) -> int:
-        """Count the (config key, value) items of `values` that this job was launched with."""
-        return len((self.choices | self.overrides).items() & values.items())
-
     def write(self, folder: Path) -> None:
-        """Save the job's overrides and outcome as JSON in its run folder, atomically."""
         RunFolder(folder).write_json(folder / JOB_RECORD, asdict(self))
 
 
-@dataclass(frozen=True)
 class Job:
-    """One run of a sweep. Its `metrics` are empty until it has finished."""
+    """One run of a sweep. `settings` has each config value that affects the result, by dotted key.
 
-    folder: Path
-    record: JobRecord
-    settings: dict[str, Any]
-    """Each config value that affects the result, by dotted key."""
-    metrics: dict[str, Any]
-    data: dict[str, Any]
-    """The counts and fingerprints of the training and validation data."""
-    formats: tuple[int, ...] = ()
-    """The format versions of the seglab releases that started the job and last worked on it."""
+    Until the run has finished, `metrics` is empty and `score` is None.
+    """
 
-    @classmethod
-    def read(cls, path: Path) -> Job:
-        """Load a job's config, metrics and overrides from its run folder."""
-        folder, settings = RunFolder(path), {}
+    def __init__(self, path: Path) -> None:
+        self.folder, self.record, run = path, JobRecord.read(path), RunFolder(path)
+        self.settings: dict[str, Any] = {}
         if (path / "config.yaml").exists():
-            config = folder.read_config()
-            settings = result_settings(config)
-            settings["dataset.root"] = config.get("dataset", {}).get("root")
-        metrics = folder.read_metrics() if folder.metrics.exists() else {}
-        record = folder.read_record()
-        formats = folder.first_format, record.get("format_version", folder.first_format)
-        return cls(path, JobRecord.read(path), settings, metrics, record.get("data", {}), formats)
-
-    @property
-    def score(self) -> float | None:
-        """The value of the job's main validation metric, such as mIoU, or None if it has none."""
-        return self.metrics.get(self.metrics.get("metric", ""))
-
-    @property
-    def stopped(self) -> tuple[int, float] | None:
-        """The last step and validation score of a job that `sweep.minutes` stopped early."""
-        return self.record.pauses[-1] if self.record.pauses and not self.metrics else None
-
-    @property
-    def folds(self) -> int | None:
-        """The number of folds, if the job is part of a cross-validation."""
-        return self.settings.get("dataset.folds")
+            self.settings = result_settings(config := run.read_config())
+            self.settings["dataset.root"] = config.get("dataset", {}).get("root")
+        self.seed, self.fold, self.folds = map(self.settings.get, (*REPEATS, "dataset.folds"))
+        self.metrics: dict[str, Any] = run.read_metrics() if run.metrics.exists() else {}
+        self.score: Any = self.metrics.get(self.metrics.get("metric", ""))
+        self.protocol: dict[str, Any] = self.metrics.get("protocol", {})
+        # The step at which `sweep.minutes` stopped the job for good, or 0.
+        self.stopped_at = 0 if self.metrics else max(dict(self.record.pauses), default=0)
+        saved = run.read_record()
+        self.data: dict[str, Any] = saved.get("data", {})  # The splits' counts and fingerprints.
+        # The format versions of the releases that started the job and that last worked on it.
+        self.formats = run.first_format, saved.get("format_version", run.first_format)
 
     def held_out(self) -> str | None:
-        """Return a hash of the val images' names, or None if val was not held out of train."""
+        """Return a hash of the images that were held out of train for val, unless as a fold."""
         table = self.folder / TABLE
-        return val_digest(table.read_bytes()) if table.is_file() else None
+        return val_digest(table.read_bytes()) if table.is_file() and not self.folds else None
+
+    def section(self, name: str) -> dict[str, Any]:
+        """Return the settings in one section of the config, such as `model`, without its prefix."""
+        prefix = f"{name}."
+        return {k.removeprefix(prefix): x for k, x in self.settings.items() if k.startswith(prefix)}
 
     def value(self, key: str) -> str:
         """Return the job's value for any config key in command-line syntax, or "-" if absent."""
@@ -117,7 +96,7 @@ def find_jobs(folder: Path) -> list[Job]:
     jobs = []
     for parent, children, files in os.walk(folder):
         if JOB_RECORD in files or "config.yaml" in files:
-            jobs.append(Job.read(Path(parent)))
+            jobs.append(Job(Path(parent)))
             children.clear()
         children[:] = sorted(child for child in children if not child.startswith("."))
     return jobs
@@ -129,9 +108,7 @@ def varied_keys(jobs: Sequence[Job]) -> list[str]:
     Command-line keys are preferred, since one such as `model` explains many differing values.
     """
     typed = dict.fromkeys(key for job in jobs for key in job.record.overrides)
-    keys = [
-        key for key in typed if key not in (*REPEATS, "name", "output_dir") and _varies(key, jobs)
-    ]
+    keys = [k for k in typed if k not in (*REPEATS, "name", "output_dir") and _varies(k, jobs)]
     alike: dict[tuple[Any, ...], list[Job]] = {}
     for job in jobs:  # An option that only a newer release has does not tell two jobs apart.
         alike.setdefault((job.formats, *map(job.value, keys)), []).append(job)

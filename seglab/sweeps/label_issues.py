@@ -6,21 +6,19 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib.figure import Figure
 from PIL import Image
 
 from seglab.checkpoint.run_folder import LABEL_ISSUES_SHOWN, RunFolder
 from seglab.drawing import panel_figure
 from seglab.sweeps.jobs import Job
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from seglab.sweeps.ranking import Ranking
 
 LEAST_MASK_DISPUTE = 0.1
 """Every mask differs from its prediction a little, so it must be this far above the median."""
-MASK_LEGEND = "image, label and prediction"
 
 
 class LabelIssue(NamedTuple):
@@ -36,10 +34,12 @@ class LabelIssue(NamedTuple):
     is_mask: bool
 
 
-def find_label_issues(jobs: Sequence[Job]) -> list[LabelIssue]:
-    """Return the labels that the folds of one setting disagree with, likeliest error first."""
+def find_label_issues(rankings: Sequence[Ranking]) -> list[LabelIssue]:
+    """Return the labels that the best setting's folds disagree with, likeliest error first."""
+    folded = [ranking.settings[0].runs for ranking in rankings if ranking.folds]
     by_file = defaultdict(list)
-    for job in jobs:
+    # Labels may have been fixed between two sweeps, so the newest one counts.
+    for job in max(folded, key=_finished_at, default=()):
         run, is_mask = RunFolder(job.folder), job.metrics["metric"] == "miou"
         for row in run.read_json(run.disputes) if run.disputes.exists() else ():
             row["thumbnail"] = (name := row.get("thumbnail")) and run.thumbnails / Path(name).name
@@ -55,13 +55,18 @@ def find_label_issues(jobs: Sequence[Job]) -> list[LabelIssue]:
     return sorted(real, key=lambda issue: (-issue.dispute, issue.file))
 
 
+def _finished_at(jobs: Sequence[Job]) -> float:
+    return max(RunFolder(job.folder).metrics.stat().st_mtime for job in jobs)
+
+
 def draw_label_issues(issues: Sequence[LabelIssue]) -> Figure | None:
     """Draw the likeliest label errors with their predictions. None if no thumbnails exist."""
     images, captions = [], []
     for place, issue in enumerate(issues[:LABEL_ISSUES_SHOWN], start=1):
         if issue.thumbnail and issue.thumbnail.is_file():
             images.append(np.asarray(Image.open(issue.thumbnail).convert("RGB")))
-            legend = MASK_LEGEND if issue.is_mask else f"{issue.label}, or {issue.predicted}?"
+            legend = f"{issue.label}, or {issue.predicted}?"
+            legend = "image, label and prediction" if issue.is_mask else legend
             captions.append(f"{place}. {issue.file} ({issue.dispute:.0%})\n{legend}")
     if not images:
         return None

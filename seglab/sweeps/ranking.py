@@ -6,25 +6,17 @@ import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import yaml
 from scipy.special import stdtrit
 
-from seglab.checkpoint.run_folder import RunFolder
 from seglab.core.formatting import counted
 from seglab.metrics.scores import TITLES, labelled_pixels
-from seglab.sweeps.jobs import FOLD, SEED, Job
-from seglab.training.settings import result_settings
+from seglab.sweeps.jobs import Job
 
 CONFIDENCE = 0.95
-FEWEST_PAIRED_DEGREES = 4
-"""Pairing by seed costs degrees of freedom. With fewer left than this, it costs too many."""
 SAME_GROUND_TRUTH = frozenset(
     {"root", "download", "train", "test", "train_samples", "val_fraction", "fold", "keep_copies"}
     | {"channels", "exact_channels", "channel_files", "input_mode", "pixel_range", "pixel_type"}
@@ -35,6 +27,41 @@ PREDICTION_PROTOCOL = ("windows", "tta", "stopped_at_step", "trained_on")
 """The keys of a run's `protocol` that describe its predictions, and not the ground truth."""
 
 
+class Setting:
+    """One row of a report: the runs that differ only in their seed and fold."""
+
+    def __init__(self, jobs: Sequence[Job], keys: Sequence[str], network: str) -> None:
+        # Runs with the same seed and fold count once, because they do not measure seed noise.
+        self.runs = runs = list({(job.seed, job.fold): job for job in jobs}.values())
+        self.values, self.network = {key: runs[0].value(key) for key in keys}, network
+        # A row and its repeat on fresh seeds have the same identity.
+        self.identity = (*self.values.values(), network)
+        self.typed = {key for job in jobs for key in job.record.overrides if key in keys}
+        self.is_marked_baseline = any(job.record.baseline for job in jobs)
+        self.is_fresh, self.stopped_at = runs[0].record.confirmation, runs[0].stopped_at
+
+        self.scores = [job.record.pauses[-1][1] if job.stopped_at else job.score for job in runs]
+        self.mean: float = statistics.fmean(self.scores)
+        self.std: float | None = statistics.stdev(self.scores) if runs[1:] else None
+        self.seconds = _known_mean(job.record.seconds for job in runs)
+        by_run = [job.metrics.get("per_class", {}) for job in runs]
+        self.per_class = {name: _known_mean(run.get(name) for run in by_run) for name in by_run[0]}
+
+        # The mean is biased unless every seed has every fold, and no val image was trained on.
+        seeds, by_fold = {job.seed for job in runs}, {job.fold: job.protocol for job in runs}
+        self.complete = not self.stopped_at and len(runs) == len(seeds) * (runs[0].folds or 1)
+        self.trained_on = sum(protocol.get("trained_on", 0) for protocol in by_fold.values())
+
+    @property
+    def caveat(self) -> str:
+        """Why this row's score is not an ordinary one, such as "folds missing". Usually empty."""
+        if self.stopped_at:
+            return f"stopped at step {self.stopped_at:,}"
+        if not self.complete:
+            return "folds missing"
+        return f"trained on {self.trained_on:,} of these" if self.trained_on else ""
+
+
 class Difference(NamedTuple):
     """The difference between two mean scores, and half the width of its confidence interval."""
 
@@ -43,209 +70,73 @@ class Difference(NamedTuple):
     """None if there are too few runs to measure the noise."""
 
 
-@dataclass(frozen=True, eq=False)
-class Setting:
-    """One row of a report: its swept values, its network, and its run for each seed and fold."""
+def differences(
+    rows: Sequence[Setting], reference: Setting, pooled: Sequence[Setting]
+) -> dict[Setting, Difference]:
+    """Subtract the reference from each row, with t-intervals that hold together (Bonferroni).
 
-    values: dict[str, str]
-    network: str
-    runs: tuple[Job, ...]
-    typed: dict[str, str]
-    """Those of `values` that the sweep set, as they were typed. The others are defaults."""
-    marked: bool
-    """Whether the sweep named this row as its baseline."""
-    stopped: int | None
-    """The step at which the sweep's time budget stopped these runs, if it did so early."""
+    Runs are few, so the noise is measured over all the `pooled` rows. The effect that a fold has on
+    all of them is not noise (a randomised block design).
+    """
+    by_fold = defaultdict(list)
+    for row in pooled:
+        for job, score in zip(row.runs, row.scores, strict=True):
+            by_fold[job.fold].append(score - row.mean)
+    degrees = sum(len(row.runs) - 1 for row in pooled) - (len(by_fold) - 1)
+    squares = sum(len(block) * float(np.var(block)) for block in by_fold.values())
 
-    @cached_property
-    def scores(self) -> list[float]:
-        """The validation score of each run."""
-        return [job.stopped[1] if job.stopped else job.score or 0.0 for job in self.runs]
+    def margin(row: Setting) -> float:
+        error = math.sqrt(squares / degrees * (1 / len(row.runs) + 1 / len(reference.runs)))
+        return error * float(stdtrit(degrees, 1 - (1 - CONFIDENCE) / 2 / len(rows)))
 
-    @cached_property
-    def mean(self) -> float:
-        """The mean validation score over the seeds and folds."""
-        return statistics.fmean(self.scores)
-
-    @property
-    def std(self) -> float | None:
-        """The sample standard deviation of the runs' scores, or None for a single run."""
-        return statistics.stdev(self.scores) if len(self.runs) > 1 else None
-
-    @property
-    def seconds(self) -> float | None:
-        """The mean duration of a run, or None if the runs did not record it."""
-        return _known_mean(job.record.seconds for job in self.runs)
-
-    @property
-    def per_class(self) -> dict[str, float | None]:
-        """The mean score of each class, or None for a class that no run scored."""
-        scores = [job.metrics.get("per_class", {}) for job in self.runs]
-        return {name: _known_mean(run.get(name) for run in scores) for name in scores[0]}
-
-    @property
-    def identity(self) -> Hashable:
-        """What a row and its repeat on fresh seeds have in common."""
-        return *self.values.values(), self.network
-
-    @property
-    def is_fresh(self) -> bool:
-        """Whether a time budget ran this setting again, on fresh seeds, after the ranking."""
-        return self.runs[0].record.confirmation
-
-    @property
-    def complete(self) -> bool:
-        """Whether the runs finished, with every fold of every seed. If not, the mean is biased."""
-        seeds = {job.settings.get(SEED) for job in self.runs}
-        return not self.stopped and len(self.runs) == len(seeds) * (self.runs[0].folds or 1)
-
-    @property
-    def trained_on(self) -> int:
-        """How many val images were also trained on, summed over the folds of one seed."""
-        by_fold = {job.settings.get(FOLD): job.metrics.get("protocol", {}) for job in self.runs}
-        return sum(protocol.get("trained_on", 0) for protocol in by_fold.values())
-
-    @property
-    def caveat(self) -> str:
-        """Why this row's score is not an ordinary one, such as "folds missing". Usually empty."""
-        if self.stopped:
-            return f"stopped at step {self.stopped:,}"
-        if not self.complete:
-            return "folds missing"
-        return f"trained on {self.trained_on:,} of these" if self.trained_on else ""
+    return {
+        row: Difference(row.mean - reference.mean, margin(row) if degrees > 0 else None)
+        for row in rows
+    }
 
 
-@dataclass(frozen=True)
 class Ranking:
-    """The settings of a sweep that were scored on the same ground truth, best first."""
+    """The settings that were scored on the same ground truth, and their gains over the baseline.
 
-    protocol: dict[str, Any]
-    title: str
-    """A heading, such as "mIoU on 100 val images", and how other rankings differ from this one."""
-    settings: tuple[Setting, ...]
-    """The ranked settings, followed by those that a time budget stopped early."""
-    fresh: tuple[Setting, ...] = ()
+    `settings` has the best first, and last those that a time budget stopped. `fresh` is empty, or
+    has the best setting other than the baseline and then the baseline, both on fresh seeds.
+    """
 
-    @property
-    def metric(self) -> str:
-        """The display name of the metric that is ranked by, such as "mIoU"."""
-        return TITLES.get(self.protocol["score"], self.protocol["score"])
+    def __init__(self, title: str, rows: Sequence[Setting]) -> None:
+        self.settings = settings = [row for row in rows if not row.is_fresh] or list(rows)
+        best, job = settings[0], settings[0].runs[0]
+        self.title, self.keys, self.folds = title, list(best.values), job.folds
+        self.score_key: str = job.metrics.get("metric", "")
+        self.metric = TITLES.get(self.score_key, self.score_key)
+        self.baseline = baseline = min(settings, key=_baseline_order)
+        self.compared = [x for x in settings if x.complete and x.trained_on == best.trained_on]
+        others = [row for row in self.compared if row is not baseline]
+        is_compared = baseline in self.compared
+        self.gains = differences(others, baseline, self.compared) if is_compared else {}
 
-    @property
-    def folds(self) -> int | None:
-        """The number of cross-validation folds, or None without cross-validation."""
-        return self.protocol.get("dataset.folds")
+        fresh = {row.identity: row for row in rows if row.is_fresh and row.complete}
+        rival = next((row for row in others if row.identity in fresh), None)
+        self.fresh: list[Setting] = []
+        self.winner = best
+        if rival and baseline.identity in fresh:
+            self.fresh = [fresh[rival.identity], fresh[baseline.identity]]
+            self.gains |= differences(self.fresh[:1], self.fresh[1], self.fresh)
+            gain, margin = self.gains[self.fresh[0]]
+            if margin is not None and abs(gain) > margin:  # Fresh seeds overrule the ranking.
+                self.winner = rival if gain > 0 else baseline
+        self.rows = settings + self.fresh
 
-    @property
-    def keys(self) -> list[str]:
-        """The config keys whose values differ between the rows of the report."""
-        return list(self.settings[0].values)
+        # In a grid, each row but an added baseline sets every swept key. An ablation is no grid.
+        self.swept = set().union(*(row.typed for row in settings))
+        grid = [row for row in settings if row.typed == self.swept]
+        self.grid = grid if {*grid, baseline} == {*settings} else []
 
-    @cached_property
-    def baseline(self) -> Setting:
-        """The row that the others are compared with.
 
-        It is the one that the sweep marked. Otherwise it is the row with the most default values,
-        and among those the one that was listed first.
-        """
-        defaults = _default_settings(self.settings[0].runs[0].folder.parent)
-
-        def order(row: Setting) -> tuple[Any, ...]:
-            changed = sum(not _has_default(row.runs[0], key, defaults) for key in self.keys)
-            return not row.marked, changed, min(map(_launch_order, row.runs))
-
-        return min(self.settings, key=order)
-
-    @cached_property
-    def compared(self) -> list[Setting]:
-        """The rows whose scores can be compared with the best one's, best first."""
-        trained_on = self.settings[0].trained_on
-        return [row for row in self.settings if row.complete and row.trained_on == trained_on]
-
-    @cached_property
-    def differences(self) -> dict[Setting, Difference]:
-        """Each row's gain over the baseline. The intervals hold together (Bonferroni)."""
-        others = [row for row in self.compared if row is not self.baseline]
-        if self.baseline not in self.compared:
-            return {}
-        return {row: self.difference(row, self.baseline, len(others)) for row in others}
-
-    @cached_property
-    def confirmation(self) -> Ranking | None:
-        """The best row other than the baseline, and then the baseline, both on fresh seeds."""
-        fresh = {row.identity: row for row in self.fresh if row.complete}
-        baseline = fresh.pop(self.baseline.identity, None)
-        rival = next((fresh[row.identity] for row in self.settings if row.identity in fresh), None)
-        return replace(self, settings=(rival, baseline), fresh=()) if rival and baseline else None
-
-    @property
-    def winner(self) -> Setting:
-        """The best row, unless the runs on fresh seeds tell the other of their two to be better."""
-        if fresh := self.confirmation:
-            gain, margin = fresh.difference(fresh.settings[0], fresh.settings[1])
-            if margin is not None and abs(gain) > margin:
-                better = fresh.settings[gain < 0]
-                return next(row for row in self.settings if row.identity == better.identity)
-        return self.settings[0]
-
-    @property
-    def at_first_cut(self) -> Ranking | None:
-        """All the rows, ranked as a time budget first compared them. None if it stopped none."""
-        if not any(row.stopped for row in self.settings):
-            return None
-        early = [
-            replace(job, metrics={}, record=replace(job.record, pauses=job.record.pauses[:1]))
-            for row in self.settings
-            for job in row.runs
-            if job.record.pauses
-        ]
-        rows = tuple(replace(row, stopped=None) for row in _settings(early, self.keys))
-        return Ranking(self.protocol, f"{self.metric} at the first early stop", rows)
-
-    @property
-    def rows(self) -> tuple[Setting, ...]:
-        """All the rows to show: the settings, and then the two rows of the confirmation."""
-        return self.settings + (self.confirmation.settings if self.confirmation else ())
-
-    def gain(self, row: Setting) -> Difference | None:
-        """Return the difference of any of `rows` from the baseline, or None if it has none."""
-        if self.confirmation and row is self.confirmation.settings[0]:
-            return self.confirmation.difference(row, self.confirmation.settings[1])
-        return self.differences.get(row)
-
-    @cached_property
-    def pairs_seeds(self) -> bool:
-        """Whether scores are paired by seed, which needs the same seeds in every row."""
-        repeats = {frozenset(map(_repeat, row.runs)) for row in self.compared}
-        if len(repeats) != 1 or len({seed for seed, _ in min(repeats)}) == 1:
-            return False
-        return (len(self.compared) - 1) * (len(min(repeats)) - 1) >= FEWEST_PAIRED_DEGREES
-
-    def difference(self, row: Setting, other: Setting, comparisons: int = 1) -> Difference:
-        """Subtract the mean score of `other` from that of `row`, with a two-sided t-interval.
-
-        The interval is widened for the number of `comparisons`.
-        """
-        squares, degrees = self._residuals
-        if degrees <= 0:
-            return Difference(row.mean - other.mean, None)
-        error = math.sqrt(squares / degrees * (1 / len(row.runs) + 1 / len(other.runs)))
-        quantile = float(stdtrit(degrees, 1 - (1 - CONFIDENCE) / 2 / comparisons))
-        return Difference(row.mean - other.mean, quantile * error)
-
-    @cached_property
-    def _residuals(self) -> tuple[float, int]:
-        """The sum of squares of the noise between runs, and its degrees of freedom.
-
-        Runs are few, so all rows are pooled. What the rows share, which is the effect of each fold
-        and perhaps each seed, is not noise (a randomised block design).
-        """
-        blocks = defaultdict(list)
-        for row in self.compared:
-            for (seed, fold), score in zip(map(_repeat, row.runs), row.scores, strict=True):
-                blocks[seed if self.pairs_seeds else None, fold].append(score - row.mean)
-        squares = sum(len(block) * float(np.var(block)) for block in blocks.values())
-        return squares, sum(len(row.runs) - 1 for row in self.compared) - (len(blocks) - 1)
+def _baseline_order(row: Setting) -> tuple[Any, ...]:
+    """Prefer the row that the sweep marked, then `default` values, then the first one listed."""
+    defaults = sum(value in ("default", "auto") for value in row.values.values())
+    first = min((job.record.number, job.folder) for job in row.runs)
+    return not row.is_marked_baseline, -defaults, first
 
 
 def rank(jobs: Sequence[Job], keys: Sequence[str]) -> list[Ranking]:
@@ -255,19 +146,23 @@ def rank(jobs: Sequence[Job], keys: Sequence[str]) -> list[Ranking]:
     """
     finished = [job for job in jobs if job.score is not None]
     # With equal options, a different fingerprint means that the files changed between the jobs.
-    alike = _grouped(finished, lambda job: _as_key(_section(job, "dataset") | {"fold": None}))
+    alike = _grouped(finished, lambda job: job.section("dataset") | {"fold": None})
     changed = any(len({job.data.get("fingerprint") for job in each}) > 1 for each in alike)
-    val_data = partial(_val_data, ignored=SAME_GROUND_TRUTH | _newer_options(jobs))
-    groups = _grouped(finished, lambda job: _as_key(_protocol(job, keys, changed) | val_data(job)))
-    protocols = [_protocol(group[0], keys, changed) | val_data(group[0]) for group in groups]
-    rankings = []
-    for protocol, group in zip(protocols, groups, strict=True):
-        stopped = (job for job in jobs if job.stopped and val_data(job) == val_data(group[0]))
-        rows = _settings([*group, *stopped], keys)
-        fresh = tuple(row for row in rows if row.is_fresh)
-        ranked = tuple(row for row in rows if not row.is_fresh)
-        title = _title(protocol, protocols, group[0])
-        rankings.append(Ranking(protocol, title, ranked or fresh, fresh))
+    known = [
+        {name.partition(".")[0] for job in release for name in job.section("dataset")}
+        for release in _grouped(jobs, lambda job: job.formats)
+    ]  # An option that only some of seglab's releases have does not tell two jobs apart.
+    ignored = SAME_GROUND_TRUTH | (set.union(*known) - set.intersection(*known))
+
+    def ground_truth(job: Job) -> dict[str, Any]:
+        return _protocol(job, keys, changed) | _val_data(job, ignored)
+
+    groups, rankings = _grouped(finished, ground_truth), []
+    truths = [ground_truth(group[0]) for group in groups]
+    for group, truth in zip(groups, truths, strict=True):
+        val_data = _val_data(group[0], ignored)
+        stopped = [job for job in jobs if job.stopped_at and _val_data(job, ignored) == val_data]
+        rankings.append(Ranking(_title(group[0], truth, truths), _settings(group + stopped, keys)))
     return rankings
 
 
@@ -279,11 +174,7 @@ def _protocol(job: Job, keys: Sequence[str], with_files: bool) -> dict[str, Any]
         "images": job.metrics.get("samples"),
         "classes": list(job.metrics.get("per_class", ())),
         "files": job.data.get("fingerprint") if with_files else None,
-    }
-    protocol |= {
-        key: value
-        for key, value in job.metrics.get("protocol", {}).items()
-        if key not in (*PREDICTION_PROTOCOL, *keys)
+        **{key: x for key, x in job.protocol.items() if key not in (*PREDICTION_PROTOCOL, *keys)},
     }
     # The input's size changes the ground truth only if that is resized or cropped with it.
     if not any(word in protocol.get("resolution", "") for word in ("resized", "crop")):
@@ -294,116 +185,59 @@ def _protocol(job: Job, keys: Sequence[str], with_files: bool) -> dict[str, Any]
     return protocol
 
 
-def _newer_options(jobs: Sequence[Job]) -> set[str]:
-    """Return the `dataset` options that only the jobs of some seglab releases have."""
-    known = [
-        {name.partition(".")[0] for job in release for name in _section(job, "dataset")}
-        for release in _grouped(jobs, lambda job: job.formats)
-    ]
-    return set.union(*known) - set.intersection(*known)
-
-
 def _val_data(job: Job, ignored: Collection[str]) -> dict[str, Any]:
     """Return what identifies a job's val images and labels, even if it has not finished."""
     options = {
         f"dataset.{name}": value
-        for name, value in _section(job, "dataset").items()
+        for name, value in job.section("dataset").items()
         if name.partition(".")[0] not in ignored and value is not None and value is not False
     }
-    return {
-        "data": job.settings.get("dataset.root"),
-        **options,
-        "val files": job.data.get("val fingerprint"),
-        "held-out images": None if job.folds else job.held_out(),
-    }
+    root, files = job.settings.get("dataset.root"), job.data.get("val fingerprint")
+    return {"data": root, **options, "val files": files, "held-out images": job.held_out()}
 
 
-def _title(protocol: dict[str, Any], protocols: Sequence[dict[str, Any]], job: Job) -> str:
-    images = counted(protocol["images"] or 0, f"{protocol['split']} image")
-    if folds := protocol.get("dataset.folds"):
-        images = f"{counted(protocol['images'], 'image')} in {folds} folds"
+def _title(job: Job, truth: dict[str, Any], truths: Sequence[dict[str, Any]]) -> str:
+    """Return a heading such as "mIoU on 100 val images", with what sets this ground truth apart."""
+    images = counted(truth["images"] or 0, "image" if job.folds else f"{truth['split']} image")
+    title = f"{TITLES.get(truth['score'], truth['score'])} on {images}"
+    title += f" in {job.folds} folds" if job.folds else ""
     if share := job.metrics.get("labelled_share"):
-        images += f", on only {labelled_pixels(share)}"
-    differences = [
-        f"{key}: {len(value) if key == 'classes' else value}"
-        for key, value in protocol.items()
-        if any(other.get(key) != value for other in protocols)
-    ]
-    metric = TITLES.get(protocol["score"], protocol["score"])
-    return "; ".join([f"{metric} on {images}", *differences])
+        title += f", on only {labelled_pixels(share)}"
+    for key, value in truth.items():
+        if any(other.get(key) != value for other in truths):
+            title += f"; {key}: {len(value) if key == 'classes' else value}"
+    return title
 
 
 def _settings(jobs: Sequence[Job], keys: Sequence[str]) -> list[Setting]:
     """Group the jobs into rows, and sort the rows from the best to the least comparable."""
     options = defaultdict(set)
     for job in jobs:
-        for name, value in _section(job, "model").items():
+        for name, value in job.section("model").items():
             options[name].add(repr(value))
 
     def network(job: Job) -> str:
         """Describe a job's network by its class, the names of its parts and what else varies."""
-        model = _section(job, "model")
+        model = job.section("model")
         kind = str(model.pop("_target_", "")).rpartition(".")[2]
         shown = [name for name, x in model.items() if isinstance(x, str) or len(options[name]) > 1]
         return " ".join([kind, *(f"{name}={job.value(f'model.{name}')}" for name in shown)])
 
-    def identity(job: Job) -> Hashable:
-        stage = job.record.confirmation, job.stopped and job.stopped[0]
-        return *map(job.value, keys), network(job), stage
-
-    rows = []
-    for group in _grouped(jobs, identity):
-        # Runs with the same seed and fold count once, because they do not measure seed noise.
-        runs = tuple({_repeat(job): job for job in group}.values())
-        values, stopped = {key: runs[0].value(key) for key in keys}, runs[0].stopped
-        typed = {k: x for job in group for k, x in job.record.overrides.items() if k in values}
-        marked = any(job.record.baseline for job in group)
-        rows.append(Setting(values, network(runs[0]), runs, typed, marked, stopped and stopped[0]))
+    def identity(job: Job) -> list[Any]:
+        return [*map(job.value, keys), network(job), job.record.confirmation, job.stopped_at]
 
     def order(row: Setting) -> tuple[float, ...]:
-        return -(row.stopped or math.inf), not row.complete, row.trained_on, -row.mean
+        return -(row.stopped_at or math.inf), not row.complete, row.trained_on, -row.mean
 
+    rows = (Setting(group, keys, network(group[0])) for group in _grouped(jobs, identity))
     return sorted(rows, key=order)
 
 
-def _grouped(jobs: Iterable[Job], key: Callable[[Job], Hashable]) -> list[list[Job]]:
+def _grouped(jobs: Iterable[Job], key: Callable[[Job], Any]) -> list[list[Job]]:
     groups = defaultdict(list)
     for job in jobs:
-        groups[key(job)].append(job)
+        groups[json.dumps(key(job), sort_keys=True, default=str)].append(job)
     return list(groups.values())
-
-
-def _as_key(content: dict[str, Any]) -> str:
-    return json.dumps(content, sort_keys=True, default=str)
-
-
-def _section(job: Job, name: str) -> dict[str, Any]:
-    """Return a job's settings in one section of the config, such as `model`, without its prefix."""
-    prefix = f"{name}."
-    return {k.removeprefix(prefix): x for k, x in job.settings.items() if k.startswith(prefix)}
-
-
-def _repeat(job: Job) -> tuple[Any, Any]:
-    return job.settings.get(SEED), job.settings.get(FOLD)
-
-
-def _default_settings(sweep: Path) -> dict[str, Any]:
-    """Return the config that a sweep's jobs would have without the swept values."""
-    file = sweep / "multirun.yaml"
-    return result_settings(yaml.safe_load(file.read_bytes())) if file.exists() else {}
-
-
-def _has_default(job: Job, key: str, defaults: dict[str, Any]) -> bool:
-    """Whether a swept key or config group has its default value in a job."""
-    names = [name for name in defaults if f"{name}.".startswith(f"{key}.")]
-    is_equal = bool(names) and all(job.settings.get(name) == defaults[name] for name in names)
-    return is_equal or job.value(key) in ("default", "auto")
-
-
-def _launch_order(job: Job) -> tuple[int, list[str], Path]:
-    """Sort jobs as their sweep listed them. Other runs are sorted by when they were started."""
-    attempts = RunFolder(job.folder).read_record()["attempts"]
-    return job.record.number, [attempt["started"] for attempt in attempts], job.folder
 
 
 def _known_mean(values: Iterable[float | None]) -> float | None:

@@ -8,28 +8,23 @@ from datetime import timedelta
 from itertools import groupby
 
 from rich import box
-from rich.cells import cell_len
 from rich.table import Column, Table
 from rich.text import Text
 
 from seglab.core.formatting import printable
 from seglab.metrics.scores import percent
-from seglab.sweeps.ranking import Ranking, Setting
+from seglab.sweeps.ranking import Ranking, Setting, differences
 
-LATEX_COLUMNS = 76
-"""About this many characters fit in a line of a LaTeX table."""
+KEY_COLUMNS_WIDTH = 32
+"""The characters that the swept keys' columns can take if a table is to fit 80 columns."""
 LATEX_ESCAPES = {
     "±": r"$\pm$",
     **{letter: f"\\{letter}" for letter in "&%$#_{}"},
     **{letter: f"{{{letter}}}" for letter in "[]*-`'"},  # These are options or ligatures.
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    '"': r"\texttt{\char34}",
+    **{letter: rf"\texttt{{\char{ord(letter)}}}" for letter in '\\~^<>|"'},
 }
+
+Columns = dict[str, list[str]]
 
 
 def short_name(key: str, keys: Sequence[str]) -> str:
@@ -40,35 +35,26 @@ def short_name(key: str, keys: Sequence[str]) -> str:
 
 
 def label(ranking: Ranking, row: Setting) -> str:
-    """Name a row by its values, such as `lr=0.01 size=64`, or in an ablation "without flip"."""
-    if is_ablation(ranking):
-        if not (changes := row.typed.items() - ranking.baseline.typed.items()):
-            return "whole pipeline"
-        key, value = min(changes)
-        name = key.split(".", 2)[-1]
-        return f"without {name}" if value == "null" else f"{name}={value}"
-    keys = [key for key in ranking.keys if row.values[key] != "-"]
-    words = (f"{short_name(key, ranking.keys)}={row.values[key]}" for key in keys)
-    return " ".join(words) or ("defaults" if ranking.keys else row.network)
+    """Name a row by the values that it was given, such as "lr=0.01 size=64" or "without flip"."""
+    words, unnamed = [], "defaults" if ranking.keys else row.network
+    for key, value in row.values.items():
+        name = short_name(key, ranking.keys)
+        if not ranking.grid and re.fullmatch(r"transforms\.(train|batch)\.\w+", key):  # Ablation.
+            unnamed = "whole pipeline"
+            if value != ranking.baseline.values[key]:
+                words.append(f"without {name}" if value == "null" else f"{name}={value}")
+        elif key in row.typed or (key not in ranking.swept and value != "-"):
+            words.append(f"{name}={value}")
+    return " ".join(words) or unnamed
 
 
-def is_ablation(ranking: Ranking) -> bool:
-    """Whether each row but the baseline changes one transform, which no other row changes."""
-    keys, baseline = ranking.keys, ranking.baseline
-    if len(keys) != len(ranking.settings) - 1 or len(baseline.typed) == len(keys):
-        return False
-    changes = (row.typed.items() - baseline.typed.items() for row in ranking.settings)
-    return all(key.startswith("transforms.") for key in keys) and max(map(len, changes)) == 1
-
-
-def network_letters(ranking: Ranking) -> dict[str, str]:
-    """Give each network a letter. Empty if the swept keys already say how the networks differ."""
+def networks(ranking: Ranking) -> list[str]:
+    """List the rows' networks, unless the swept keys already say how these differ."""
     keys = [key for key in ranking.keys if key.partition(".")[0] == "model"]
-    swept = {row: tuple(row.values[key] for key in keys) for row in ranking.settings}
-    if len({(values, row.network) for row, values in swept.items()}) == len(set(swept.values())):
-        return {}
-    networks = dict.fromkeys(row.network for row in (ranking.baseline, *ranking.settings))
-    return {name: chr(ord("A") + at) if at < 26 else str(at) for at, name in enumerate(networks)}
+    pairs = {(tuple(map(row.values.get, keys)), row.network) for row in ranking.settings}
+    if len(pairs) == len(dict(pairs)):
+        return []
+    return list(dict.fromkeys(row.network for row in (ranking.baseline, *ranking.settings)))
 
 
 def notes(ranking: Ranking) -> Iterator[str]:
@@ -76,25 +62,20 @@ def notes(ranking: Ranking) -> Iterator[str]:
     if len(ranking.settings) > 1:
         yield f"Baseline: {label(ranking, ranking.baseline)}."
     yield from describe_intervals(ranking)
-    if any(row.stopped for row in ranking.settings):
+    if any(row.stopped_at for row in ranking.settings):
         yield "Stopped rows are not ranked. Their last score may be on only a part of val."
-    if ranking.confirmation:
+    if ranking.fresh:
         yield "The last two rows were trained on fresh seeds, after the ranking."
-    for network, letter in network_letters(ranking).items():
-        yield f"Network {letter} is {network}."
+    for number, network in enumerate(networks(ranking), start=1):
+        yield f"Network {number} is {network}."
 
 
 def describe_intervals(ranking: Ranking) -> Iterator[str]:
     """Yield a sentence on how the differences' intervals were computed, if there are any."""
-    count = sum(gain.margin is not None for gain in ranking.differences.values())
-    words = ["Differences are ± their 95% t-interval"]
-    if pairs := ["seed"] * ranking.pairs_seeds + ["fold"] * bool(ranking.folds):
-        words.append(f"paired by {' and '.join(pairs)}")
-    if count > 1:
-        ranked = " of the ranked rows" if ranking.confirmation else ""
-        words.append(f"Bonferroni-corrected for {count} comparisons{ranked}")
-    if count or ranking.confirmation:
-        yield f"{', '.join(words)}."
+    if rows := [row for row, gain in ranking.gains.items() if gain.margin is not None]:
+        count, paired = sum(not row.is_fresh for row in rows), bool(ranking.folds)
+        corrected = f", Bonferroni-corrected for {count} ranked rows" * (count > 1)
+        yield f"Differences are ± their 95% t-interval{', paired by fold' * paired}{corrected}."
 
 
 def verdict(ranking: Ranking) -> str:
@@ -103,99 +84,85 @@ def verdict(ranking: Ranking) -> str:
         return "There is one setting, so nothing to rank."
     best, second = ranking.settings[:2]
     claim = f"Best: {(winner := label(ranking, ranking.winner))}"
-    if fresh := ranking.confirmation:
-        lead = fresh.difference(fresh.settings[0], fresh.settings[1])
-        rival = "it" if (name := label(ranking, fresh.settings[0])) == winner else name
-        gain = f"{100 * lead.value:+.2f} points"
-        claim += f". On fresh seeds, {rival} differs from the baseline by {gain}"
-    elif second.stopped:
+    if ranking.fresh:
+        lead, margin = ranking.gains[ranking.fresh[0]]
+        rival = "it" if (name := label(ranking, ranking.fresh[0])) == winner else name
+        claim += f". On fresh seeds, {rival} differs from the baseline by {100 * lead:+.2f} points"
+    elif second.stopped_at:
         return f"{claim}. The other settings fell behind, and were stopped."
     elif not second.complete:
         return "Some folds are missing, so the settings cannot be compared yet."
     elif best.trained_on != second.trained_on:
         return "A score on training images cannot be compared with a held-out one."
     else:
-        lead = ranking.difference(best, second)
-        claim += f", ahead of the second by {percent(lead.value)} points"
-    if lead.margin is None:
+        lead, margin = differences([best], second, ranking.compared)[best]
+        claim += f", ahead of the second by {percent(lead)} points"
+    if margin is None:
         return f"{claim}. One seed cannot tell that from seed noise: add seed=0,1,2."
-    relation = "within" if abs(lead.value) <= lead.margin else "more than"
+    relation = "within" if abs(lead) <= margin else "more than"
     noise = "the noise between folds" if ranking.folds else "seed noise"
-    return f"{claim}, which is {relation} {noise} ({percent(lead.margin)} points)."
+    return f"{claim}, which is {relation} {noise} ({percent(margin)} points)."
 
 
-def terminal_table(ranking: Ranking, width: int) -> Table:
-    """Lay out a ranking to fit `width` columns of a terminal."""
-    headers, sections, named = _cells(ranking, width)
-    columns = (
-        Column(Text(header), overflow="fold")
-        if at < named
-        else Column(header, justify="right", no_wrap=True)
-        for at, header in enumerate(headers)
-    )
+def terminal_table(ranking: Ranking) -> Table:
+    names, figures = _columns(ranking)
+    columns = [Column(Text(header), overflow="fold") for header in names]
+    columns += [Column(header, justify="right", no_wrap=True) for header in figures]
     table = Table(*columns, box=box.HORIZONTALS, collapse_padding=True, show_edge=False)
-    for section in sections:
-        for row, cells in section.items():
-            table.add_row(*map(Text, cells), style="bold" if _leads(ranking, row) else None)
+    for section in _sections(ranking, names | figures):
+        for cells, is_winner in section:
+            table.add_row(*map(Text, cells), style="bold" if is_winner else None)
         table.add_section()
     return table
 
 
 def latex_table(ranking: Ranking) -> str:
     """Return a ranking as a LaTeX `table` environment. It needs the booktabs package."""
-    headers, sections, named = _cells(ranking, LATEX_COLUMNS)
-    wraps = any(_width(cells) > LATEX_COLUMNS for each in sections for cells in each.values())
-    columns = (r"p{0.35\linewidth}" if wraps else "l" * named) + "r" * (len(headers) - named)
-    caption = " ".join([f"{ranking.title}.", *notes(ranking)])
-    lines = [
-        r"\begin{table}",
-        r"\centering\small\setlength{\tabcolsep}{4pt}",
-        rf"\caption{{{_latex(caption)}}}",
-    ]
-    lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
-    lines.append(" & ".join(map(_latex, headers)) + r" \\")
-    for section in sections:
+    names, figures = _columns(ranking)
+    wraps = _width(names) > KEY_COLUMNS_WIDTH
+    columns = (r"p{0.35\linewidth}" if wraps else "l" * len(names)) + "r" * len(figures)
+    caption = _latex(" ".join([f"{ranking.title}.", *notes(ranking)]))
+    lines = [r"\begin{table}", r"\centering\small\setlength{\tabcolsep}{4pt}"]
+    lines += [rf"\caption{{{caption}}}", rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
+    lines.append(" & ".join(map(_latex, names | figures)) + r" \\")
+    for section in _sections(ranking, names | figures):
         lines.append(r"\midrule")
-        for row, cells in section.items():
-            texts = [_latex(cell) for cell in cells[:named]]
-            texts += [_latex(cell).replace("{-}", "$-$") for cell in cells[named:]]
-            if _leads(ranking, row):
-                texts = [rf"\textbf{{{text}}}" for text in texts]
+        for cells, is_winner in section:
+            texts = [rf"\textbf{{{text}}}" if is_winner else text for text in map(_latex, cells)]
             lines.append(r"\raggedright " * wraps + " & ".join(texts) + r" \\")
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
 
 
-def _cells(ranking: Ranking, width: int) -> tuple[list[str], list[dict[Setting, list[str]]], int]:
-    """Return a table's headers, each section's cells by row, and how many columns name the row.
-
-    Each swept key has its own column if all fit in `width`. Otherwise they share one.
-    """
-    rows = ranking.rows
-    names = {short_name(k, ranking.keys): [row.values[k] for row in rows] for k in ranking.keys}
+def _columns(ranking: Ranking) -> tuple[Columns, Columns]:
+    """Return the cells by header: of the columns that name a row, and of those with its figures."""
+    rows, keys, numbered = ranking.rows, ranking.keys, networks(ranking)
+    names = {short_name(key, keys): [row.values[key] for row in rows] for key in keys}
+    if keys[1:] and (_width(names) > KEY_COLUMNS_WIDTH or not ranking.grid):
+        names = {"setting": [label(ranking, row) for row in rows]}
     figures = {
+        "network": [str(numbered.index(row.network) + 1) for row in rows if numbered],
         f"{ranking.metric} %": [percent(row.mean) for row in rows],
         "std": ["" if row.std is None else percent(row.std) for row in rows],
         "runs" if ranking.folds else "seeds": [str(len(row.runs)) for row in rows],
         "vs baseline": [_comparison(ranking, row) for row in rows],
         "time": [_duration(row.seconds) for row in rows],
     }
-    if letters := network_letters(ranking):
-        figures = {"network": [letters.get(row.network, "") for row in rows]} | figures
-    figures = {header: cells for header, cells in figures.items() if any(cells)}
-    widest = [max(name, *cells, key=cell_len) for name, cells in (*names.items(), *figures.items())]
-    if is_ablation(ranking) or (len(names) > 1 and _width(widest) > width):
-        names = {"setting": [label(ranking, row) for row in rows]}
-    columns = [*names.values(), *figures.values()]
-    cells = {row: [column[at] for column in columns] for at, row in enumerate(rows)}
-    sections = groupby(rows, lambda row: (bool(row.stopped), row.is_fresh))
-    return [*names, *figures], [{r: cells[r] for r in each} for _, each in sections], len(names)
+    return names, {header: cells for header, cells in figures.items() if any(cells)}
+
+
+def _sections(ranking: Ranking, columns: Columns) -> Iterator[list[tuple[Sequence[str], bool]]]:
+    """Yield the ranked, the stopped and the fresh rows: each row's cells, and if it has won."""
+    cells = dict(zip(ranking.rows, zip(*columns.values(), strict=True), strict=True))
+    winner = ranking.winner if ranking.settings[1:] and ranking.winner.complete else None
+    for _, rows in groupby(cells, lambda row: (bool(row.stopped_at), row.is_fresh)):
+        yield [(cells[row], row is winner) for row in rows]
 
 
 def _comparison(ranking: Ranking, row: Setting) -> str:
     """Return a row's difference from the baseline, or else the reason that it has none."""
-    is_baseline = row.identity == ranking.baseline.identity and not row.stopped
+    is_baseline = row.identity == ranking.baseline.identity and not row.stopped_at
     text = "baseline" * (is_baseline and len(ranking.settings) > 1)
-    if gain := ranking.gain(row):
+    if gain := ranking.gains.get(row):
         text = f"{100 * gain.value:+.2f}" + (f" ± {percent(gain.margin)}" if gain.margin else "")
     return f"{text} {row.caveat}".strip()
 
@@ -205,15 +172,12 @@ def _duration(seconds: float | None) -> str:
     return "" if seconds is None else re.sub("^0:0?", "", str(timedelta(seconds=round(seconds))))
 
 
-def _leads(ranking: Ranking, row: Setting) -> bool:
-    return row is ranking.winner and len(ranking.settings) > 1 and row.complete
-
-
-def _width(cells: Sequence[str]) -> int:
-    return sum(cell_len(cell) + 2 for cell in cells)
+def _width(columns: Columns) -> int:
+    return sum(max(map(len, [header, *cells])) + 2 for header, cells in columns.items())
 
 
 def _latex(text: str) -> str:
     """Escape text for LaTeX, and allow a line break after each separator in a long name."""
     escaped = printable(text).translate(str.maketrans(LATEX_ESCAPES))
+    escaped = re.sub(r"^\{-\}(?=\d)", "$-$", escaped)
     return re.sub(r"(?<=[_/=])(?=\w)", r"\\allowbreak{}", escaped) if len(text) > 24 else escaped

@@ -1,3 +1,4 @@
+import copy
 import csv
 import json
 import shlex
@@ -49,11 +50,11 @@ def said(report):
 
 def ranking_of(scores):
     """Rank a (settings, seeds) array of scores, whose first row is the baseline."""
-    jobs = [
-        Job(Path("none"), JobRecord(baseline=not lr), {"lr": lr, "seed": seed}, metrics, {})
-        for (lr, seed), score in np.ndenumerate(scores)
-        for metrics in [{"metric": "miou", "miou": float(score)}]
-    ]
+    jobs, blank = [], Job(Path("none"))
+    for (lr, seed), score in np.ndenumerate(scores):
+        jobs.append(job := copy.copy(blank))
+        job.record, job.settings, job.seed = JobRecord(baseline=not lr), {"lr": lr}, seed
+        job.metrics, job.score = {"metric": "miou"}, float(score)
     return rank(jobs, ["lr"])[0]
 
 
@@ -125,7 +126,7 @@ def test_names_stay_text_in_the_table_the_csv_and_the_plot(seglab_cli, tmp_path)
     assert (tmp_path / "runs" / "report.png").read_bytes().startswith(b"\x89PNG")
     assert b"/FontFile2" in (tmp_path / "runs" / "report.pdf").read_bytes()
     latex = (tmp_path / "runs" / "report.tex").read_text()
-    assert r"\$\textbackslash{}bad\{\$ &" in latex and "{[}bold{]}x" in latex
+    assert r"\$\texttt{\char92}bad\{\$ &" in latex and "{[}bold{]}x" in latex
 
 
 def test_a_folder_without_runs_is_refused(seglab_cli):
@@ -174,26 +175,24 @@ def test_the_verdict_on_folds_agrees_with_a_paired_t_test(tmp_path):
     assert set(verdicts) == {True, False}
 
 
-@pytest.mark.parametrize(
-    ("settings", "seeds", "seed_effect"), [(12, 2, 0.03), (3, 2, 0), (6, 3, 0)]
-)
-def test_all_intervals_cover_the_true_differences_19_times_in_20(settings, seeds, seed_effect):
+@pytest.mark.parametrize(("settings", "seeds"), [(12, 2), (3, 2), (6, 3)])
+def test_all_intervals_cover_the_true_differences_19_times_in_20(settings, seeds):
     rng, covered = np.random.default_rng(0), []
     truth = rng.normal(0.6, 0.05, settings)
     for _ in range(300):
-        noise = rng.normal(0, seed_effect, seeds) + rng.normal(0, 0.01, (settings, seeds))
-        gains = ranking_of(truth[:, None] + noise).differences
+        noise = rng.normal(0, 0.01, (settings, seeds))
+        gains = ranking_of(truth[:, None] + noise).gains
         errors = {row: gains[row].value - truth[int(row.values["lr"])] + truth[0] for row in gains}
         assert len(errors) == settings - 1
         covered.append(all(abs(error) <= gains[row].margin for row, error in errors.items()))
     assert 0.925 <= np.mean(covered) <= 0.99
 
 
-def test_with_many_shared_seeds_the_interval_is_that_of_a_paired_t_test():
+def test_a_single_interval_is_that_of_a_t_test():
     rng = np.random.default_rng(0)
-    scores = rng.normal(0.6, 0.05, 6) + rng.normal(0, 0.01, (2, 6))
-    ((value, margin),) = ranking_of(scores).differences.values()
-    expected = stats.ttest_rel(scores[1], scores[0]).confidence_interval()
+    scores = rng.normal(0.6, 0.01, (2, 6))
+    ((value, margin),) = ranking_of(scores).gains.values()
+    expected = stats.ttest_ind(scores[1], scores[0]).confidence_interval()
     assert (value - margin, value + margin) == pytest.approx(tuple(expected))
 
 
@@ -208,11 +207,9 @@ def test_one_seed_gives_a_difference_but_no_interval(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("values", "default", "baseline"),
-    [(["b", "default", "a"], 0, "default"), ([7, 9, 5], 9, "9"), ([7, 9, 5], 0, "7")],
+    ("values", "baseline"), [(["b", "default", "a"], "default"), ([7, 9, 5], "7")]
 )
-def test_the_baseline_has_the_default_value_or_else_the_first(tmp_path, values, default, baseline):
-    (tmp_path / "multirun.yaml").write_text(f"size: {default}")
+def test_the_baseline_has_the_value_default_or_else_the_first(tmp_path, values, baseline):
     for score, value in enumerate(values):
         write_job(tmp_path, {"size": str(value)}, score / 10, config={"size": value})
     report = seglab.report(tmp_path)
@@ -235,7 +232,7 @@ def test_runs_on_the_same_ground_truth_share_a_table_that_shows_their_networks(t
         write_job(tmp_path, {"tiling": tiling}, 0.5, config=config)
     report = seglab.report(tmp_path)
     assert len(report.rankings) == 1
-    assert "Network A is Pyramid encoder=vit. Network B is Pyramid encoder=resnet." in said(report)
+    assert "Network 1 is Pyramid encoder=vit. Network 2 is Pyramid encoder=resnet." in said(report)
 
 
 def test_a_time_budget_reports_the_gain_on_fresh_seeds_and_ranks_no_stopped_job(tmp_path):
@@ -252,9 +249,7 @@ def test_a_time_budget_reports_the_gain_on_fresh_seeds_and_ranks_no_stopped_job(
     ]
     assert report.table[0]["mean"] == 0.8 and report.best == ["lr=2"]
     assert "it differs from the baseline by +1.00 points, which is within" in said(report)
-    scores, _, early = report.plot().axes
-    assert labels(scores.texts) == [" stopped at step 4"]
-    np.testing.assert_allclose(early.lines[0].get_xydata(), [[1, 20], [2, 30], [3, 90]])
+    assert labels(report.plot().axes[0].texts) == [" stopped at step 4"]
 
 
 def test_a_winner_that_fresh_seeds_refute_gives_way_to_the_baseline(tmp_path):
@@ -301,8 +296,22 @@ def test_a_numeric_key_is_a_curve_in_order(tmp_path):
     write_grid(tmp_path, "magnitude", {15: 0.7, "inf": 0.1, 5: 0.6, "null": 0.2, 25: 0.5})
     (axes,) = (figure := seglab.report(tmp_path).plot()).axes
     assert labels(axes.get_xticklabels()) == ["null", "5", "15", "25", "inf"]
-    np.testing.assert_allclose(axes.lines[0].get_xydata(), [[5, 60.5], [15, 70.5], [25, 50.5]])
-    assert "standard deviation over 2 seeds" in figure.subfigs[0].get_supxlabel()
+    np.testing.assert_allclose(axes.lines[0].get_xydata(), [[1, 60.5], [2, 70.5], [3, 50.5]])
+    assert "standard deviation over 2 runs" in figure.subfigs[0].get_supxlabel()
+
+
+@pytest.mark.parametrize(
+    ("values", "positions", "scale"),
+    [
+        ([25, 3, 9], [3, 9, 25], "linear"),
+        ([0.1, 0.001, 0.01], [0.001, 0.01, 0.1], "log"),
+        ([0.1, 0, 0.01], [0, 1, 2], "linear"),
+    ],
+)
+def test_a_curve_has_the_scale_that_spreads_its_values(tmp_path, values, positions, scale):
+    write_grid(tmp_path, "lr", dict.fromkeys(values, 0.5))
+    (axes,) = seglab.report(tmp_path).plot().axes
+    assert (list(axes.lines[0].get_xdata()), axes.get_xscale()) == (positions, scale)
 
 
 def test_two_keys_are_a_heat_map_without_the_added_baseline(tmp_path):

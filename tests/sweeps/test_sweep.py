@@ -11,7 +11,7 @@ from IPython.utils.capture import capture_output
 
 import seglab
 from seglab.config.compose import compose_in, hydra_session
-from seglab.sweeps.planning import plan_sweep
+from seglab.sweeps.planning import Plan
 
 IN_PROCESS = "hardware.num_workers=0"
 AUTOTUNED = [
@@ -250,7 +250,7 @@ def test_the_options_of_a_sweep_need_a_sweep(seglab_cli):
 def test_a_timed_sweep_starts_with_the_run_that_has_no_swept_override(swept, baseline, settings):
     with hydra_session() as hydra:
         config = compose_in(hydra, "train", [*swept, "sweep.minutes=5"], RunMode.MULTIRUN)
-        plan = plan_sweep(hydra, "train", config)
+        plan = Plan(hydra, "train", config)
     assert plan.baseline == plan.settings[0] == baseline
     assert len(plan.settings) == settings
 
