@@ -23,10 +23,7 @@ SET_BY = "set_by"
 """The config key that maps each key the user set to where it was set, lowest precedence first."""
 COMMAND_LINE = "command line"
 RUN_CONFIG = "config"
-"""The name of the config file that a run saves.
-
-If the run had a time budget, this file sets both `minutes` and `steps`.
-"""
+"""The config file that a run saves. After a time budget, it sets both `minutes` and `steps`."""
 DEFAULT_PROVIDERS = ("hydra", "main", "seglab")
 """Hydra's provider names for the config folders that are Hydra's or seglab's, not the user's."""
 UNAUGMENTED_CROPS = ("random_crop", "eval_resize")
@@ -37,10 +34,7 @@ SUGGESTED_KEYS = {
     "dataset.suggested.steps": "steps",
     "dataset.suggested.pretrained": "model.pretrained",
 }
-"""Maps each default that a dataset suggests to the config key that it is the default for.
-
-A user who overrides the suggestion counts as having set that key, so it is not autotuned.
-"""
+"""A user who overrides a dataset's suggestion counts as having set the key that it is for."""
 
 
 class LayeredConfigLoader(SavedConfigLoader):
@@ -52,16 +46,25 @@ class LayeredConfigLoader(SavedConfigLoader):
     def load_configuration(
         self, config_name: str | None, overrides: list[str], *more: Any, **options: Any
     ) -> DictConfig:
-        self._user_keys: list[tuple[str, str]] = []
-        typed = OverridesParser.create().parse_overrides(overrides)
-        self._pipeline = {each.key_or_group: each.value() for each in typed}.get("transforms")
+        parsed = OverridesParser.create().parse_overrides(overrides)
+        typed = {each.key_or_group: each for each in parsed}
+        pipeline = typed["transforms"].value() if "transforms" in typed else None
         # `transforms=default` is left out, so that a recipe's or a checkpoint's pipeline stays.
-        left_out = "transforms" if self._pipeline == "default" else None
-        self._parsed = [each for each in typed if each.key_or_group != left_out]
+        left_out = pipeline == "default"
+        if pipeline == "none" and "experiment" in typed:
+            # So is `none`, if dropping transforms turns the recipe's pipeline into its evaluation.
+            recipe = [str(typed["experiment"].input_line)]
+            own = self.load_configuration(config_name, recipe, *more, **options)
+            is_subset = own.transforms.eval.keys() <= own.transforms.train.keys()
+            left_out = is_subset and "transforms" in own.get(SET_BY, ())
+        self._parsed = [x for x in parsed if not (left_out and x.key_or_group == "transforms")]
+        self._unaugmented, self._user_keys = pipeline == "none", list[tuple[str, str]]()
         kept = [str(each.input_line) for each in self._parsed]
         config = super().load_configuration(config_name, kept, *more, **options)
         if left_out:
-            config.hydra.overrides.task = [o.input_line for o in typed if not o.is_hydra_override()]
+            config.hydra.overrides.task = [
+                x.input_line for x in parsed if not x.is_hydra_override()
+            ]
         if "auto" not in config:
             return config
         for each in self._parsed:
@@ -89,11 +92,12 @@ class LayeredConfigLoader(SavedConfigLoader):
                 leaves = _leaves(OmegaConf.to_container(file.config), default.package)
                 self._user_keys += [(key, path) for key in (*groups, *leaves) if key]
         config = super()._compose_config_from_defaults_list(defaults, repo)
-        if self._pipeline == "none":  # It also removes the augmentation that a recipe sets.
+        if self._unaugmented:  # It also removes the augmentation that a recipe sets.
             transforms = config.transforms
             for name in transforms.train.keys() - {*transforms.eval, *UNAUGMENTED_CROPS}:
                 transforms.train[name] = None
             transforms.pop("batch", None)
+            transforms.update({key: 1.0 for key in transforms if key.startswith("aug_scale_")})
         for override in self._parsed if "auto" in config else ():
             key = override.key_or_group
             if key in ADDED_KEYS and not override.is_add() and _has_place(config, f"+{key}"):

@@ -39,6 +39,12 @@ def test_the_dataset_decides_the_pipeline_under_a_policy(policy):
     assert classification.model._target_.endswith("TimmClassifier")
 
 
+def test_none_keeps_the_preprocessing_of_a_recipes_own_pipeline():
+    expected = seglab.compose("experiment=cerebras_unet").transforms
+    expected.train.update(random_horizontal_flip=None, random_quarter_turns=None, brightness=None)
+    assert seglab.compose("experiment=cerebras_unet", "transforms=none").transforms == expected
+
+
 @pytest.mark.parametrize(("typed", "mode"), [("true", "on"), ("False", "off"), ("ON", "on")])
 def test_tiling_takes_the_usual_spellings_of_a_switch(typed, mode):
     assert seglab.compose(f"tiling={typed}").tiling.mode == mode
