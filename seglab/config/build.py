@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -26,6 +26,7 @@ TARGET = "_target_"
 _COERCION = pydantic.ConfigDict(
     arbitrary_types_allowed=True, coerce_numbers_to_str=True, extra="forbid"
 )
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _type_hints = cache(get_type_hints)
 
 
@@ -57,22 +58,16 @@ def build(node: Any, key: str, /, **provided: Any) -> Any:
 
     `key` is the node's dotted path in the config, for error messages.
     """
-    options = plain(node)
-    if not isinstance(options, dict) or TARGET not in options:
-        raise ConfigError(f"{key} must be a mapping with a {TARGET}, but is {options!r}.")
-    target = import_target(options.pop(TARGET), key)
+    target, options = split_target(node, key)
     return construct(target, options, key, **provided)
 
 
-def targets_in(node: Any) -> Iterator[str]:
-    """Yield every `_target_` path in plain dicts and lists, at any depth."""
-    if isinstance(node, Mapping):
-        if TARGET in node:
-            yield str(node[TARGET])
-        node = list(node.values())
-    if isinstance(node, list | tuple):
-        for item in node:
-            yield from targets_in(item)
+def split_target(node: Any, key: str) -> tuple[Any, dict[str, Any]]:
+    """Return the class or function that a config node's `_target_` names, and its other keys."""
+    options = plain(node)
+    if not isinstance(options, dict) or TARGET not in options:
+        raise ConfigError(f"{key} must be a mapping with a {TARGET}, but is {options!r}.")
+    return import_target(options.pop(TARGET), key), options
 
 
 def import_target(path: str, key: str) -> Callable[..., Any]:
@@ -99,17 +94,21 @@ def construct(target: Callable[..., Built], options: Any, key: str, /, **provide
     `provided` holds further arguments, which are not checked. `key` is for error messages.
     """
     given = {name: value for name, value in plain(options).items() if name not in provided}
-    _check_names(target, given, provided, key)
-    annotated, prefix = _annotated(target), f"{key}." if key else ""
-    annotations = _type_hints(annotated) if annotated else {}
-    arguments = {
-        name: convert(value, annotations.get(name, Any), f"{prefix}{name}")
-        for name, value in given.items()
-    }
-    for name, valid in (option_ranges(annotated) if annotated else {}).items():
+    check_keys(target, given, key)
+    for name, parameter in inspect.signature(target).parameters.items():
+        is_required = parameter.default is parameter.empty and parameter.kind in _BY_NAME
+        if is_required and name not in (*given, *provided):
+            raise ConfigError(f"{key}.{name} is required. Add +{key}.{name}=VALUE.")
+    # The type hints of third-party code, other than dataclasses, are often too strict to enforce.
+    is_ours = getattr(target, "__module__", "").partition(".")[0] == "seglab"
+    is_dataclass, prefix = dataclasses.is_dataclass(target), f"{key}." if key else ""
+    annotated: Any = target.__init__ if inspect.isclass(target) and not is_dataclass else target
+    hints = _type_hints(annotated) if is_ours or is_dataclass else {}
+    arguments = {n: convert(x, hints.get(n, Any), f"{prefix}{n}") for n, x in given.items()}
+    for name, valid in (option_ranges(annotated) if hints else {}).items():
         valid.check(f"{prefix}{name}", arguments.get(name))
     # A third-party constructor may refuse a value with any of these exceptions.
-    refusals = (ConfigError,) if _is_ours(target) else (ValueError, TypeError, AssertionError)
+    refusals = (ConfigError,) if is_ours else (ValueError, TypeError, AssertionError)
     try:
         return target(**arguments, **provided)
     except refusals as error:
@@ -124,8 +123,13 @@ def construct_from_root(target: Any, config: Any) -> Any:
 
 
 def convert(value: Any, annotation: Any, key: str) -> Any:
-    """Convert a config value to the annotated type, or raise ConfigError."""
-    value = _build_nested(value, key)
+    """Convert a config value to the annotated type, building each `_target_` inside it."""
+    if isinstance(value, dict) and TARGET in value:
+        value = build(value, key)
+    elif isinstance(value, dict):
+        value = {name: convert(item, Any, f"{key}.{name}") for name, item in value.items()}
+    elif isinstance(value, list):
+        value = [convert(item, Any, f"{key}.{index}") for index, item in enumerate(value)]
     is_union = get_origin(annotation) in (Union, UnionType)
     choices = get_args(annotation) if is_union else (annotation,)
     if isinstance(value, dict):
@@ -143,64 +147,26 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
         adapter: Any = pydantic.TypeAdapter(tuple[annotation], config=_COERCION)
         (converted,) = adapter.validate_python((value,))
     except pydantic.ValidationError as error:
-        raise ConfigError(f"{key}={value!r} is not valid: {_reasons(error)}.") from None
+        reasons = ", or ".join(dict.fromkeys(map(_reason, error.errors())))
+        raise ConfigError(f"{key}={value!r} is not valid: {reasons}.") from None
     return converted.expanduser() if isinstance(converted, Path) else converted
 
 
-def _build_nested(value: Any, key: str) -> Any:
-    if isinstance(value, dict):
-        if TARGET in value:
-            return build(value, key)
-        return {name: _build_nested(item, f"{key}.{name}") for name, item in value.items()}
-    if isinstance(value, list):
-        return [_build_nested(item, f"{key}.{index}") for index, item in enumerate(value)]
-    return value
-
-
-def _check_names(
-    target: Callable[..., Any], given: Mapping[str, Any], provided: Mapping[str, Any], key: str
-) -> None:
+def check_keys(target: Any, given: Iterable[str], key: str, *also_known: str) -> None:
+    """Raise ConfigError if `target` takes no argument by one of the names in `given`."""
     parameters = inspect.signature(target).parameters.values()
-    named = {
-        parameter.name: parameter
-        for parameter in parameters
-        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        and parameter.name not in provided
-    }
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        for name in given:
-            if name not in named:
-                raise ConfigError(f"{key}.{name} is not an option. {suggest(str(name), named)}")
-    for name, parameter in named.items():
-        if parameter.default is parameter.empty and name not in given:
-            raise ConfigError(f"{key}.{name} is required. Add +{key}.{name}=VALUE.")
+    known = {*(each.name for each in parameters if each.kind in _BY_NAME), *also_known}
+    unknown = [str(name) for name in given if name not in known]
+    if unknown and not any(each.kind is each.VAR_KEYWORD for each in parameters):
+        raise ConfigError(f"{key}.{unknown[0]} is not an option. {suggest(unknown[0], known)}")
 
 
-def _is_ours(target: Callable[..., Any]) -> bool:
-    return getattr(target, "__module__", "").partition(".")[0] == "seglab"
-
-
-def _annotated(target: Callable[..., Any]) -> Any:
-    """Return the dataclass or function whose type hints describe the arguments of `target`.
-
-    Return None for third-party code other than dataclasses, as its hints are often too strict.
-    """
-    if dataclasses.is_dataclass(target):
-        return target
-    if not _is_ours(target):
-        return None
-    return target.__init__ if inspect.isclass(target) else target
-
-
-def _reasons(error: pydantic.ValidationError) -> str:
-    reasons = []
-    for detail in error.errors():
-        if detail["type"] == "unexpected_keyword_argument":
-            reasons.append(f"'{detail['loc'][-1]}' is not an option")
-        elif detail["type"] == "missing":
-            part = detail["loc"][-1]
-            reasons.append("it has too few items" if isinstance(part, int) else f"it lacks {part}")
-        else:
-            reason = detail["msg"].removeprefix("Value error, ").rstrip(".")
-            reasons.append(reason.replace("Input should", "it should").replace("tuple", "list"))
-    return ", or ".join(dict.fromkeys(reasons))
+def _reason(detail: Mapping[str, Any]) -> str:
+    """Reword one of pydantic's errors about a value, in the words of a config."""
+    part = detail["loc"][-1]
+    if detail["type"] == "unexpected_keyword_argument":
+        return f"'{part}' is not an option"
+    if detail["type"] == "missing":
+        return "it has too few items" if isinstance(part, int) else f"it lacks {part}"
+    reason = detail["msg"].removeprefix("Value error, ").rstrip(".")
+    return reason.replace("Input should", "it should").replace("tuple", "list")

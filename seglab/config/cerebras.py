@@ -24,33 +24,23 @@ def validate_for_cerebras(
     hardware: CerebrasHardware, options: TrainingOptions, loader: LoaderOptions, batch_size: int
 ) -> None:
     """Raise ConfigError for settings that a Cerebras cluster cannot run, even if simulating one."""
+    accumulate = options.settings.accumulate
     if options.callbacks or any(options.trainer_arguments.values()):
-        raise ConfigError(
-            "The trainer and callbacks groups are for Lightning's Trainer, which cannot drive the "
-            "Cerebras runtime. Leave them out, or use hardware=cpu or hardware=gpu."
-        )
-    if isinstance(options.loss, CustomLoss | Lovasz):
-        raise ConfigError(
-            "loss: Cerebras cannot compile a loss that picks pixels by their value, as lovasz and "
-            "custom do. Use another option, or a subclass of Loss that multiplies by a mask."
-        )
-    if options.settings.minutes is not None:
-        raise ConfigError("minutes: Cerebras compiles for a number of steps. Give steps or epochs.")
-    if options.settings.accumulate > 1:
-        raise ConfigError(
-            "accumulate: Cerebras' compiler cuts a batch into parts by itself. Use accumulate=1 "
-            f"batch_size={batch_size * options.settings.accumulate}."
-        )
-    if not loader.drops_last:
-        raise ConfigError(
-            "loader.drop_last: Cerebras compiles for one size of batch, so it cannot train on a "
-            "short one. Leave drop_last at true."
-        )
-    if batch_size < hardware.systems:
-        raise ConfigError(
-            f"batch_size is the total over all systems, so {batch_size} is too few for "
-            f"hardware.cluster.num_csx={hardware.systems}."
-        )
+        fault = "cannot use Lightning's trainer and callbacks groups. Leave them out."
+    elif isinstance(options.loss, CustomLoss | Lovasz):
+        fault = "cannot compile a lovasz or custom loss, as these pick pixels by their value. "
+        fault += "Use another option, or a subclass of Loss that multiplies by a mask."
+    elif options.settings.minutes is not None:
+        fault = "compiles for a number of steps. Give steps or epochs in place of minutes."
+    elif accumulate > 1:
+        fault = f"splits a batch by itself. Use accumulate=1 batch_size={batch_size * accumulate}."
+    elif not loader.drops_last:
+        fault = "compiles for one size of batch. Leave loader.drop_last at true."
+    elif batch_size < hardware.systems:
+        fault = f"divides batch_size among {hardware.systems} systems, so {batch_size} is too few."
+    else:
+        return
+    raise ConfigError(f"hardware=cerebras {fault}")
 
 
 def with_absolute_root(config: DictConfig, hardware: CerebrasHardware) -> DictConfig:

@@ -4,7 +4,7 @@ import copy
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hydra_plugins import seglab_searchpath  # noqa: F401 (registers seglab's resolvers)
 from seglab.config.precedence import SET_BY, LayeredConfigLoader, nodes
+from seglab.core.command import key_of
 from seglab.core.errors import ConfigError, suggest
 from seglab.core.locations import config_folder
 from seglab.core.synonyms import synonym
@@ -44,10 +45,8 @@ def compose(
 
     `config_dir` is a folder of your own config files, like `--config-dir` on the command line.
     """
-    respelt = [respell(override) for override in overrides]
     with hydra_session(config_dir) as hydra:
-        config = compose_in(hydra, config_name, respelt)
-    return without_hydra(config)
+        return without_hydra(compose_in(hydra, config_name, list(map(respell, overrides))))
 
 
 @contextmanager
@@ -57,22 +56,24 @@ def hydra_session(config_dir: str | Path | None = None) -> Iterator[Hydra]:
     Any global instance that the calling application had is restored on exit.
     """
     search_path = create_config_search_path(str(config_folder() / "seglab"))
+    importable = [str(Path.cwd())]
     if config_dir is not None:
         folder = Path(config_dir).expanduser().resolve()
         if not folder.is_dir():
             raise ConfigError(f"The config folder {folder} does not exist.")
         search_path.prepend("command-line", f"file://{folder}", anchor="schema")
-        _make_importable(folder)
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+        # A `_target_` may name the folder's modules, in a child process too.
+        inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*inherited, str(folder)]))
+        importable.insert(0, str(folder))
+    sys.path.extend(path for path in dict.fromkeys(importable) if path not in sys.path)
     shared = GlobalHydra.instance()
     outer, shared.hydra = shared.hydra, None
     outer_version = VersionBase.instance().version_base
     try:
         setbase("1.3")
-        shared.initialize(Hydra("seglab", LayeredConfigLoader(search_path)))
-        assert shared.hydra is not None
-        yield shared.hydra
+        shared.initialize(hydra := Hydra("seglab", LayeredConfigLoader(search_path)))
+        yield hydra
     finally:
         shared.hydra = outer
         VersionBase.instance().version_base = outer_version
@@ -82,12 +83,27 @@ def compose_in(
     hydra: Hydra, config_name: str, overrides: Sequence[str], mode: RunMode = RunMode.RUN
 ) -> DictConfig:
     """Compose a config, `hydra` node included, or raise a ConfigError naming the bad override."""
+
+    def keys_given(wanted: Callable[[str], bool]) -> list[str]:
+        """List the config's dotted keys, applying only the overrides of the wanted keys."""
+        words = [word for word in overrides if wanted(key_of(word))]
+        tree = without_hydra(hydra.compose_config(config_name, words, RunMode.MULTIRUN))
+        return [key for key, _ in nodes(OmegaConf.to_container(tree)) if not key.startswith(SET_BY)]
+
     try:
         config = hydra.compose_config(config_name, list(overrides), mode)
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         parse_overrides(overrides, allow_sweeps=mode is RunMode.MULTIRUN)
-        raise _explain(error, hydra, config_name, overrides) from None
-    _refuse_unused_additions(config, hydra, config_name, overrides)
+        if "transforms=null" in overrides:
+            raise ConfigError("For no augmentation, use transforms=none, not null.") from None
+        raise ConfigError(_explain(error, hydra, keys_given)) from None
+    # An override such as `+typo=1` adds a key that nothing uses. A nested one fails when built.
+    added = {key_of(word).partition(".")[0] for word in overrides if word.startswith("+")}
+    if added := (added & set(config)) - {*config.hydra.runtime.choices, "hydra"}:
+        known = keys_given(lambda key: key.partition(".")[0] not in added)
+        for root in sorted(added.difference(known)):
+            if not re.search(rf"\$\{{\.*{re.escape(root)}\b", str(config)):
+                raise ConfigError(f"Nothing reads the added key {root}. {_key_hint(root, known)}")
     return config
 
 
@@ -122,18 +138,17 @@ def for_another_process(config: DictConfig) -> DictConfig:
     Each `${resolver:...}` that is not seglab's is replaced by its value, because the child may not
     have that OmegaConf resolver registered.
     """
-    config = copy.deepcopy(config)
-    _resolve_calls(config)
-    return config
+    return _resolve_calls(copy.deepcopy(config))
 
 
-def _resolve_calls(node: Any) -> None:
+def _resolve_calls(node: Any) -> Any:
     raw: Any = OmegaConf.to_container(node)
     for key, value in raw.items() if isinstance(raw, dict) else enumerate(raw):
         if isinstance(value, dict | list):
             _resolve_calls(node[key])
         elif _THIRD_PARTY_RESOLVER.search(str(value)):
             node[key] = node[key]
+    return node
 
 
 def respell(override: str) -> str:
@@ -167,14 +182,6 @@ def with_checkpoint(path: str | os.PathLike[str], trust: bool, more: Sequence[st
     return [f"checkpoint={quoted(os.fspath(path))}", f"trust={trust}", *more]
 
 
-def _make_importable(folder: Path) -> None:
-    """Add a folder to `sys.path` and PYTHONPATH, so that `_target_` can name its modules."""
-    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*inherited, str(folder)]))
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-
-
 def _as_text(key: str, word: str) -> str:
     """Quote a value that Hydra would misread, such as a path with `~`, brackets or accents."""
     try:
@@ -184,60 +191,24 @@ def _as_text(key: str, word: str) -> str:
     return quoted(word) if _TEXT_KEY.fullmatch(key) and _NUMBER.fullmatch(word) else word
 
 
-def _explain(
-    error: Exception, hydra: Hydra, config_name: str, overrides: Sequence[str]
-) -> ConfigError:
+def _explain(error: Exception, hydra: Hydra, keys_given: Callable[..., list[str]]) -> str:
     """Turn Hydra's error into a few lines that name the override and the fix."""
-
-    def keys_given(*groups: str) -> list[str]:
-        return _keys(hydra, config_name, [item for item in overrides if _key_of(item) in groups])
-
-    message = str(error).strip()
-    if "transforms=null" in overrides:
-        return ConfigError("There is no transforms=null. For no augmentation, use transforms=none.")
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
-        encoder_key = synonym("backbone", keys_given("dataset")) if group == "model" else None
-        return ConfigError(_unknown_option(group, name, error.options, encoder_key))
-    if unknown := re.match(r"Could not override '([^']+)'", message):
-        groups = {*hydra.config_loader.list_groups(""), "checkpoint"} - {unknown[1]}
-        return ConfigError(_unknown_key(unknown[1], keys_given(*groups)))
-    cause = str(error.__cause__ or "").strip().partition("\n")[0]
-    return ConfigError(f"{message}\n{cause}".strip())
-
-
-def _refuse_unused_additions(
-    config: DictConfig, hydra: Hydra, config_name: str, overrides: Sequence[str]
-) -> None:
-    """Raise ConfigError if an override such as `+typo=1` adds a top-level key that nothing uses.
-
-    Only top-level keys need this, since a mistyped nested key fails when its object is built.
-    """
-    added = {_key_of(override) for override in overrides if override.startswith("+")}
-    roots = {key.partition(".")[0] for key in added} & set(config)
-    roots -= {*config.hydra.runtime.choices, "hydra"}
-    if not roots:
-        return
-    others = [item for item in overrides if _key_of(item).partition(".")[0] not in roots]
-    known = _keys(hydra, config_name, others)
-    for root in sorted(roots.difference(known)):
-        if not re.search(rf"\$\{{\.*{re.escape(root)}\b", str(config)):
-            raise ConfigError(f"Nothing reads the added key {root}. {_key_hint(root, known)}")
-
-
-def _unknown_option(
-    group: str, name: str, options: Sequence[str] | None, encoder_key: str | None
-) -> str:
-    """Say that there is no `group=name`. If the name may be an encoder's, give `encoder_key`."""
-    for extra in _EXTRAS.get(group, ()):
-        if name.startswith(extra):
+        for extra in filter(name.startswith, _EXTRAS.get(group, ())):
             return f"{group}={name} is not installed. In a clone: pip install '.[{extra}]'"
-    if not options:
-        return f"There is no config called {Path(group, name).as_posix()}."
-    listing = f"Choose from: {', '.join(options)}."
-    as_encoder = f"For a network from timm, write {encoder_key}={name}." if encoder_key else ""
-    advice = dict.fromkeys([suggest(name, options, otherwise=as_encoder), listing])
-    return f"There is no {group}={name}. {' '.join(advice)}"
+        if not error.options:
+            return f"There is no config called {error.missing_cfg_file}."
+        key = group == "model" and synonym("backbone", keys_given(lambda key: key == "dataset"))
+        as_encoder = f"For a network from timm, write {key}={name}." if key else ""
+        listing = f"Choose from: {', '.join(error.options)}."
+        advice = dict.fromkeys([suggest(name, error.options, otherwise=as_encoder), listing])
+        return f"There is no {group}={name}. {' '.join(advice)}"
+    if unknown := re.match(r"Could not override '([^']+)'", message := str(error).strip()):
+        groups = {*hydra.config_loader.list_groups(""), "checkpoint"} - {unknown[1]}
+        return _unknown_key(unknown[1], keys_given(lambda key: key in groups))
+    cause = str(error.__cause__ or "").strip().partition("\n")[0]
+    return f"{message}\n{cause}".strip()
 
 
 def _unknown_key(key: str, known: list[str]) -> str:
@@ -256,14 +227,3 @@ def _key_hint(key: str, known: list[str]) -> str:
     if elsewhere and not synonym(key, known):
         return f"Did you mean '{min(elsewhere, key=len)}'?"
     return suggest(key, known, otherwise="`--cfg job` lists the keys.")
-
-
-def _keys(hydra: Hydra, config_name: str, overrides: list[str]) -> list[str]:
-    """List the dotted keys of the config that these overrides give."""
-    config = hydra.compose_config(config_name, overrides, RunMode.MULTIRUN)
-    keys = (key for key, _ in nodes(OmegaConf.to_container(without_hydra(config))))
-    return [key for key in keys if key.partition(".")[0] != SET_BY]
-
-
-def _key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")

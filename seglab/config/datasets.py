@@ -1,7 +1,7 @@
 """Builds a `DataSet` from the `dataset` config group, and fills in the group's `auto` options."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -72,13 +72,7 @@ def pixel_options(dataset: DataSet) -> dict[str, Any]:
 def with_pixel_options(config: DictConfig, options: Mapping[str, Any]) -> DictConfig:
     """Return a copy of the config, with its `auto` dataset options filled in from `options`."""
     config = copy.deepcopy(config)
-    for key, value in saved_options(config.dataset, options, options).items():
-        config.dataset[key] = np.array(value).tolist()  # Ranges are nested tuples.
+    for key, value in options.items():
+        if config.dataset.get(key) == AUTO:
+            config.dataset[key] = np.array(value).tolist()  # Ranges are nested tuples.
     return config
-
-
-def saved_options(
-    options: Mapping[str, Any], saved: Mapping[str, Any], keys: Collection[str]
-) -> dict[str, Any]:
-    """For each of `keys` that is `auto` in `options`, return its value in `saved`, or None."""
-    return {key: saved.get(key) for key in keys if options.get(key) == AUTO}

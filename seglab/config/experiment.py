@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,15 +17,7 @@ from torch import nn
 
 from seglab.autotune.choices import Choice
 from seglab.checkpoint.run_folder import RunFolder, find_checkpoint
-from seglab.config.build import (
-    TARGET,
-    build,
-    construct,
-    construct_from_root,
-    convert,
-    import_target,
-    plain,
-)
+from seglab.config.build import TARGET, build, construct, construct_from_root, convert, split_target
 from seglab.config.cerebras import validate_for_cerebras
 from seglab.config.data import build_datamodule, loading_arguments
 from seglab.config.datasets import LEARNED_OPTIONS, pixel_options, with_pixel_options
@@ -41,7 +32,6 @@ from seglab.core.errors import ConfigError, suggest
 from seglab.core.sample import Size
 from seglab.core.value_ranges import Range
 from seglab.data.module import DataModule
-from seglab.inference.windows import Windows
 from seglab.sources.base import DataSet
 from seglab.tasks.base import Task
 from seglab.training.cerebras.hardware import CerebrasHardware
@@ -51,44 +41,26 @@ from seglab.training.loggers import Logging
 from seglab.training.optimizers import Optimizer, TorchOptimizer
 from seglab.training.resuming import format_1_config
 from seglab.training.settings import Settings, result_settings
-from seglab.transforms.pipeline import Pipelines
 
-KEPT_ON_RESUME = (
-    *LEARNED_OPTIONS,
-    "exif_orientation",
-    "window_above",
-    "order",
-    "unlabelled",
-    "keep_empty",
-)
-"""The dataset options for which a resumed run replaces `auto` with the value that it saved."""
+KEPT_ON_RESUME = ("exif_orientation", "window_above", "order", "unlabelled", "keep_empty")
+"""The dataset options, besides LEARNED_OPTIONS, that keep their saved value in a resumed run."""
 SET_BY_SEGLAB = {
-    "accelerator": "hardware=cpu or hardware=gpu",
-    "devices": "hardware.devices",
-    "strategy": "hardware.devices, which trains with DDP",
-    "sync_batchnorm": "hardware.sync_batchnorm",
-    "use_distributed_sampler": "loader.sampler",
-    "num_nodes": "hardware.nodes",
-    "precision": "hardware.mixed_precision",
-    "plugins": "the hardware group",
-    "max_steps": "steps",
-    "limit_train_batches": "steps",
-    "max_epochs": "epochs",
-    "min_epochs": "trainer.min_steps",
-    "reload_dataloaders_every_n_epochs": "loader.sampler",
-    "accumulate_grad_batches": "accumulate",
-    "gradient_clip_val": "optimizer.clip_norm",
-    "gradient_clip_algorithm": "optimizer.clip_norm",
-    "val_check_interval": "validate_every",
-    "check_val_every_n_epoch": "validate_every",
-    "enable_checkpointing": "checkpoint_every",
-    "default_root_dir": "output_dir",
-    "log_every_n_steps": "logger.every",
-    "enable_progress_bar": "logger.progress_bar",
-    "barebones": "logger=csv",
-    "callbacks": f"+callbacks.NAME.{TARGET}",
+    "hardware=cpu or hardware=gpu": ("accelerator", "plugins"),
+    "hardware.devices and hardware.nodes, for DDP": ("devices", "num_nodes", "strategy"),
+    "hardware.sync_batchnorm": ("sync_batchnorm",),
+    "hardware.mixed_precision": ("precision",),
+    "loader.sampler": ("use_distributed_sampler", "reload_dataloaders_every_n_epochs"),
+    "epochs or steps": ("max_steps", "max_epochs", "limit_train_batches"),
+    "trainer.min_steps": ("min_epochs",),
+    "accumulate": ("accumulate_grad_batches",),
+    "optimizer.clip_norm": ("gradient_clip_val", "gradient_clip_algorithm"),
+    "validate_every": ("val_check_interval", "check_val_every_n_epoch"),
+    "checkpoint_every": ("enable_checkpointing",),
+    "output_dir": ("default_root_dir",),
+    "the logger group": ("log_every_n_steps", "enable_progress_bar", "barebones"),
+    f"+callbacks.NAME.{TARGET}": ("callbacks",),
 }
-"""Maps each Lightning Trainer argument that seglab sets to the config key to use instead."""
+"""The config keys to use instead of those arguments of Lightning's Trainer that seglab sets."""
 
 
 def continue_run(
@@ -112,8 +84,8 @@ def continue_run(
     if earlier := format_1_config(folder, resolved, context.overrides):
         return OmegaConf.create(earlier), choices
     saved, explicit = folder.read_config()["dataset"], folder.first_overrides()
-    kept = {key: saved.get(key) for key in KEPT_ON_RESUME if f"dataset.{key}" not in explicit}
-    return with_pixel_options(config, kept), choices
+    kept = [key for key in (*LEARNED_OPTIONS, *KEPT_ON_RESUME) if f"dataset.{key}" not in explicit]
+    return with_pixel_options(config, {key: saved.get(key) for key in kept}), choices
 
 
 def validate_config(
@@ -132,7 +104,8 @@ def validate_config(
         validate_for_cerebras(hardware, options, loading["options"], loading["batch_size"])
     if user_settings(config).owns("model"):
         validate_model(resolved["model"], dataset.task_kind)
-    return _input_size(build_windows(config, trial), trial) if trial else None
+    windows = trial and build_windows(config, trial)
+    return windows.size if windows else trial and trial.eval.output_size
 
 
 def build_experiment(
@@ -153,22 +126,20 @@ def build_experiment(
     if isinstance(hardware, CerebrasHardware):
         # The mode is recorded, so that a finished simulation never counts as a run on a cluster.
         resolved["hardware"]["mode"] = hardware.chosen_mode
-    size = _input_size(windows, data.pipelines)
+    size = (windows.size if windows else data.pipelines.eval.output_size) or "any"
     return Experiment(
         **vars(options),
         config=resolved,
         hardware=hardware,
         data=data,
-        make_model=partial(
-            build_model, resolved["model"], data.dataset.task_kind, size=size or "any"
-        ),
+        make_model=partial(build_model, resolved["model"], data.dataset.task_kind, size=size),
         make_task=lambda parts: build(resolved["task"], "task", parts=parts),
         windows=windows,
     )
 
 
 def _training_options(config: dict[str, Any], dataset: DataSet) -> TrainingOptions:
-    task, wanted = import_target(str(config["task"].get(TARGET)), "task"), task_type(dataset.task)
+    (task, _), wanted = split_target(config["task"], "task"), task_type(dataset.task)
     if not (isinstance(task, type) and issubclass(task, wanted)):
         raise ConfigError(
             f"task.{TARGET}: this dataset is for {dataset.task}, so the task must be "
@@ -177,11 +148,10 @@ def _training_options(config: dict[str, Any], dataset: DataSet) -> TrainingOptio
     callbacks = _build_callbacks(config["callbacks"], task)
     stops_early = any(isinstance(callback, pl.callbacks.EarlyStopping) for callback in callbacks)
     select = config["select"] or ("best" if stops_early else "last")
-    settings = construct_from_root(Settings, config | {"select": select})
     arguments = _trainer_arguments(config["trainer"])
     task.check_loss(loss := build_loss(config["loss"]))
     return TrainingOptions(
-        settings=settings,
+        settings=construct_from_root(Settings, config | {"select": select}),
         task_type=task,
         loss=loss,
         optimizer=build_optimizer(config["optimizer"]),
@@ -191,16 +161,11 @@ def _training_options(config: dict[str, Any], dataset: DataSet) -> TrainingOptio
     )
 
 
-def _input_size(windows: Windows | None, pipelines: Pipelines) -> Size | None:
-    return windows.size if windows else pipelines.eval.output_size
-
-
 def build_optimizer(node: dict[str, Any]) -> Optimizer:
     """Build the optimiser settings from a config whose `_target_` is a seglab or PyTorch class."""
-    options = plain(node)
-    target = import_target(str(options.pop(TARGET, None)), "optimizer")
+    target, options = split_target(node, "optimizer")
     if inspect.isclass(target) and issubclass(target, Optimizer):
-        return build(node, "optimizer")
+        return construct(target, options, "optimizer")
     if inspect.isclass(target) and not issubclass(target, torch.optim.Optimizer):
         raise ConfigError(f"optimizer.{TARGET} must be a subclass of torch.optim.Optimizer.")
     names = [field.name for field in dataclasses.fields(Optimizer)]
@@ -215,9 +180,7 @@ def build_optimizer(node: dict[str, Any]) -> Optimizer:
     return optimizer
 
 
-def _create_optimizer(
-    target: Callable[..., Any], options: dict[str, Any], groups: list[dict[str, Any]]
-) -> torch.optim.Optimizer:
+def _create_optimizer(target: Any, options: dict[str, Any], groups: Any) -> torch.optim.Optimizer:
     optimizer = construct(partial(target, groups), options, "optimizer")
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ConfigError(f"optimizer.{TARGET} must give a torch.optim.Optimizer.")
@@ -226,18 +189,15 @@ def _create_optimizer(
 
 def _trainer_arguments(node: dict[str, Any]) -> dict[str, Any]:
     """Validate the `trainer` config, and return it as arguments for Lightning's Trainer."""
-    known = inspect.signature(pl.Trainer).parameters.keys() - SET_BY_SEGLAB.keys()
-    for name in node:
-        if name in SET_BY_SEGLAB:
-            raise ConfigError(f"trainer.{name} is set by seglab. Use {SET_BY_SEGLAB[name]}.")
+    known = inspect.signature(pl.Trainer).parameters
+    types, given = {"overfit_batches": int | float, "fast_dev_run": bool | int}, {}
+    for name, value in node.items():
+        if instead := next((key for key, names in SET_BY_SEGLAB.items() if name in names), None):
+            raise ConfigError(f"trainer.{name} is set by seglab. Use {instead}.")
         if name not in known:
             raise ConfigError(f"trainer.{name} is not an option. {suggest(name, known)}")
-    types = {"overfit_batches": int | float, "fast_dev_run": bool | int}
-    given = {
-        name: convert(value, types.get(name, Any), f"trainer.{name}")
-        for name, value in node.items()
-        if value is not None
-    }
+        if value is not None:
+            given[name] = convert(value, types.get(name, Any), f"trainer.{name}")
     for name in types:
         Range(0).check(f"trainer.{name}", given.get(name))
     if given.get("overfit_batches"):

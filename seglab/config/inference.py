@@ -16,7 +16,7 @@ from seglab.checkpoint.run_folder import find_checkpoints, warn_of_unfinished_ru
 from seglab.checkpoint.trust import model_size_limit, validate_contents, validate_untrusted
 from seglab.config.build import TARGET, build, construct, convert, import_target, plain
 from seglab.config.compose import compose, quoted
-from seglab.config.datasets import LEARNED_OPTIONS, build_dataset, saved_options
+from seglab.config.datasets import auto_options, build_dataset
 from seglab.config.from_checkpoint import SECTIONS
 from seglab.config.models import restore_model
 from seglab.config.pipelines import build_pipelines
@@ -37,7 +37,6 @@ log = logging.getLogger(__name__)
 
 
 def task_type(name: str) -> type[Task]:
-    """Return the built-in `Task` class for a task name. This imports Lightning."""
     return task_part(name, "Task")
 
 
@@ -121,8 +120,8 @@ def _read_checkpoint(file: Path, config: DictConfig, trusted: bool) -> Checkpoin
     """
     checkpoint = load_checkpoint(file)
     validate_contents(checkpoint, SECTIONS, trusted)
-    learned = saved_options(config.dataset, checkpoint.config["dataset"], LEARNED_OPTIONS)
-    for key, value in learned.items():
+    for key in auto_options(config):
+        value = checkpoint.config["dataset"].get(key)
         if "$" not in repr(value):  # OmegaConf would treat it as an interpolation.
             config.dataset[key] = value
     if not trusted:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from seglab.config.build import TARGET, construct, convert, import_target, plain
+from seglab.config.build import TARGET, construct, convert, split_target
 from seglab.core.errors import ConfigError
 from seglab.data.collate import MaskFormat
 from seglab.training.losses import CustomLoss, Loss, LossFunction
@@ -31,8 +31,7 @@ FOR_LOGITS: dict[Any, str] = {
 
 def build_loss(node: dict[str, Any]) -> Loss:
     """Build the loss that the `loss` config describes."""
-    options, form = plain(node), mask_format(node)
-    target = import_target(options.pop(TARGET, None), "loss")
+    (target, options), form = split_target(node, "loss"), mask_format(node)
     if inspect.isclass(target) and issubclass(target, Loss):
         return construct(target, {**options, "mask_format": form}, "loss")
     options.pop("mask_format", None)
@@ -45,8 +44,8 @@ def mask_format(node: Mapping[str, Any]) -> MaskFormat:
     `loss.mask_format` gives it. If that is unset, it is inferred from the loss's `_target_`.
     """
     form = node.get("mask_format")
-    if form is None and TARGET in (options := plain(node)):
-        target = import_target(options[TARGET], "loss")
+    if form is None and TARGET in node:
+        target, options = split_target(node, "loss")
         usual = "multilabel_bce" if _is_sigmoid(target) else None
         form = getattr(target, "mask_format", FORMAT_BY_MODE.get(str(options.get("mode")), usual))
     return convert(form or "ssce", MaskFormat, "loss.mask_format")
@@ -58,7 +57,7 @@ def _custom_loss(target: Callable[..., Any], options: dict[str, Any], form: Mask
             f"loss.{TARGET}: {target.__name__} does not take logits, which models give. "
             f"Use loss.{TARGET}=torch.nn.{FOR_LOGITS[target]}."
         )
-    parameters = inspect.signature(target).parameters
+    parameters, is_sigmoid = inspect.signature(target).parameters, _is_sigmoid(target)
     ignore_index = None
     # Libraries disagree on how a one-hot target marks ignored pixels.
     if "ignore_index" in parameters and form != "multilabel_bce":
@@ -76,24 +75,18 @@ def _custom_loss(target: Callable[..., Any], options: dict[str, Any], form: Mask
             built: Any = construct(target, options, "loss", **tensors)
         function = built if isinstance(built, nn.Module) else LossFunction(built, {})
     else:
-        function = _function(target, convert(options, dict[str, Any], "loss") | tensors)
+        options = convert(options, dict[str, Any], "loss") | tensors
+        try:
+            inspect.signature(target).bind("logits", "target", **options)
+        except TypeError as error:
+            raise ConfigError(
+                f"loss: the function is called with the logits, the target and the keys of `loss` "
+                f"({', '.join(options) or 'none'}), but: {error}."
+            ) from None
+        function = LossFunction(target, options)
     return CustomLoss(
-        function=function,
-        mask_format=form,
-        ignore_index=ignore_index,
-        classes_last=_is_sigmoid(target),
+        function=function, mask_format=form, ignore_index=ignore_index, classes_last=is_sigmoid
     )
-
-
-def _function(target: Callable[..., Any], options: Mapping[str, Any]) -> LossFunction:
-    try:
-        inspect.signature(target).bind("logits", "target", **options)
-    except TypeError as error:
-        raise ConfigError(
-            f"loss: the function is called with the logits, the target and the keys of `loss` "
-            f"({', '.join(options) or 'none'}), but: {error}."
-        ) from None
-    return LossFunction(target, options)
 
 
 def _is_sigmoid(target: Callable[..., Any]) -> bool:

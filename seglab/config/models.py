@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from seglab.checkpoint.format import Checkpoint
-from seglab.config.build import TARGET, construct, convert, import_target, plain, targets_in
-from seglab.core.errors import ConfigError, SeglabError, suggest
+from seglab.config.build import TARGET, check_keys, construct, convert, import_target, plain
+from seglab.core.errors import ConfigError, SeglabError
 from seglab.core.sample import Size
 from seglab.core.task_kinds import TaskKind
 from seglab.models.adapters import Adapter, ClassifierAdapter, SegmenterAdapter
@@ -46,7 +46,7 @@ NEED_TRANSFORM_INPUT = ("googlenet", "inception_v3")
 def validate_model(node: Options, kind: TaskKind) -> None:
     """Check the `model` config's `_target_`, option names and encoder name, without building it."""
     target = _model_target(node, kind)
-    _validate_option_names(target, node, "model", TARGET, *ADAPTER_OPTIONS)
+    check_keys(target, node, "model", TARGET, *ADAPTER_OPTIONS)
     try:
         if target is EncoderDecoder:
             smp_architecture(str(node.get("architecture")), node.keys() - {TARGET})
@@ -109,7 +109,7 @@ def restore_model(checkpoint: Checkpoint, trusted: bool = False) -> nn.Module:
     Unless it is `trusted`, the checkpoint's config may instantiate only `nn.Module` subclasses.
     """
     node, kind = checkpoint.config["model"], checkpoint.task_kind
-    for path in () if trusted else targets_in(node):
+    for path in () if trusted else _targets_in(node):
         if not _is_module_class(import_target(path, "The checkpoint's model")):
             raise ConfigError(
                 f"The checkpoint's model: '{path}' must be a subclass of torch.nn.Module, "
@@ -145,9 +145,7 @@ def _model_target(node: Options, kind: TaskKind) -> Target:
         )
     if PREDICTS.get(target, kind.target) != kind.target:
         task, fix = SUGGESTED_MODELS[kind.target]
-        raise ConfigError(
-            f"model: this one is not for {task}, which the dataset is. Use model={fix}."
-        )
+        raise ConfigError(f"model: this one is not for {task}, the data's task. Use model={fix}.")
     return target
 
 
@@ -198,11 +196,12 @@ def _arguments(
 
     If `download` is false, arguments that would download pretrained weights are switched off.
     """
-    names, defaults = set(inspect.signature(target).parameters), {}
+    names, defaults = set(parameters := inspect.signature(target).parameters), {}
     off: Options = dict(NO_DOWNLOAD)
     if not inspect.isclass(target):  # A class's `weights` and `**kwargs` could mean anything.
         off["weights"] = None
-        if _takes_any_keyword(target) and not names & set(CLASS_ARGUMENTS):
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        if takes_any and not names & set(CLASS_ARGUMENTS):
             names |= {"num_classes", *options}
         if _library(target) == "timm":
             names.add("in_chans")
@@ -256,7 +255,7 @@ def _call_transformers(target: Target, options: Options, key: str) -> Any:
         if isinstance(value, dict) and TARGET in value:
             inner, given = import_target(value[TARGET], f"{key}.{name}"), dict(value)
             del given[TARGET]
-            _validate_option_names(inner, given, f"{key}.{name}", "num_labels", "out_features")
+            check_keys(inner, given, f"{key}.{name}", "num_labels", "out_features")
             options[name] = _call_transformers(inner, given, f"{key}.{name}")
     # The `Auto` classes take the name by position only.
     name_first = [options.pop(n) for n in ("pretrained_model_name_or_path",) if n in options]
@@ -266,15 +265,12 @@ def _call_transformers(target: Target, options: Options, key: str) -> Any:
         raise ConfigError(f"{key}: {first_line(error)}") from error
 
 
-def _validate_option_names(target: Target, options: Options, key: str, *also_known: str) -> None:
-    if not _takes_any_keyword(target):
-        known = {*inspect.signature(target).parameters, *also_known}
-        for name in sorted(options.keys() - known):
-            raise ConfigError(f"{key}.{name} is not an option. {suggest(name, known)}")
-
-
-def _takes_any_keyword(target: Target) -> bool:
-    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(target).parameters.values())
+def _targets_in(node: Any) -> Iterator[str]:
+    if isinstance(node, Mapping) and TARGET in node:
+        yield str(node[TARGET])
+    if isinstance(node, Mapping | list | tuple):
+        for item in node.values() if isinstance(node, Mapping) else node:
+            yield from _targets_in(item)
 
 
 def _is_module_class(target: Any) -> bool:
