@@ -20,36 +20,35 @@ from seglab.config.precedence import SET_BY
 from seglab.core.console import print_line
 from seglab.core.errors import ConfigError, SeglabError
 
-SHELLS = ("bash", "zsh")
 FLAGS = ("--cfg", "--config-dir", "--config-name", "--help", "--info", "--multirun", "--resolve")
-PLAIN_ARGUMENTS = {"cache": ("list", "clear"), "completion": SHELLS}
 
-# If the test `@APPLIES@` passes, the shell runs `@QUERY@`, which prints one completion a line.
+# If the test `applies` passes, the shell runs the `query`, which prints one completion a line.
 # If it prints none, the shell completes file names.
-BASH_SCRIPT = r"""@FUNCTION@() {
+BASH_SCRIPT = r"""%(function)s() {
     COMPREPLY=()
     local program=${1/#\~/$HOME} script=${COMP_WORDS[1]} position=$COMP_CWORD
-    @APPLIES@ || return
+    %(applies)s || return
     local line=${COMP_LINE:0:COMP_POINT}
-    COMPREPLY=($(COMP_LINE=$line @QUERY@ 2>/dev/null))
+    COMPREPLY=($(COMP_LINE=$line %(query)s -sc query=bash 2>/dev/null))
     # Bash replaces only what follows the last =, so what stands before that is cut off.
     [[ ${line##* } == "$2" ]] || COMPREPLY=("${COMPREPLY[@]#*=}")
     [[ ${COMPREPLY[0]} != *[=.] ]] || compopt -o nospace
 }
-complete -o default -F @FUNCTION@ @PROGRAMS@"""
+complete -o default -F %(function)s %(programs)s"""
 ZSH_SCRIPT = r"""(( $+functions[compdef] )) || { autoload -Uz compinit && compinit; }
-@FUNCTION@() {
+%(function)s() {
     local program=${words[1]/#\~/$HOME} script=${words[2]} position=$((CURRENT - 1))
-    @APPLIES@ || { _default; return; }
+    %(applies)s || { _default; return; }
     local line="${words[1,CURRENT-1]} $PREFIX"
-    local -a found=(${(f)"$(COMP_LINE=$line @QUERY@ 2>/dev/null)"})
+    local -a found=(${(f)"$(COMP_LINE=$line %(query)s -sc query=bash 2>/dev/null)"})
     if compset -P 1 '*='; then found=(${found#*=}); fi
     (( $#found )) || { _files; return; }
     compadd -S '' -- ${(M)found:#*[=.]}
     compadd -- ${found:#*[=.]}
 }
-compdef @FUNCTION@ @PROGRAMS@"""
+compdef %(function)s %(programs)s"""
 SCRIPTS = {"bash": BASH_SCRIPT, "zsh": ZSH_SCRIPT}
+PLAIN_ARGUMENTS = {"cache": ["list", "clear"], "completion": list(SCRIPTS)}
 
 
 def main(arguments: list[str]) -> None:
@@ -60,8 +59,8 @@ def main(arguments: list[str]) -> None:
         epilog='Put this in ~/.bashrc or ~/.zshrc: eval "$(seglab completion)"',
     )
     usual = "zsh" if os.environ.get("SHELL", "").endswith("zsh") else "bash"
-    parser.add_argument("shell", nargs="?", choices=SHELLS, default=usual, help="default: $SHELL")
-    print_line(_script(SCRIPTS[parser.parse_args(arguments).shell], ["seglab"]))
+    parser.add_argument("shell", nargs="?", choices=SCRIPTS, default=usual, help="default: $SHELL")
+    print_line(_script(parser.parse_args(arguments).shell, ["seglab"]))
 
 
 def shell_completion(arguments: Sequence[str], command: str, program: Sequence[str]) -> None:
@@ -71,13 +70,12 @@ def shell_completion(arguments: Sequence[str], command: str, program: Sequence[s
     the completions of the line being typed.
     """
     action, _, shell = " ".join(arguments).partition("=")
-    if action not in ("install", "query") or shell not in SHELLS:
+    if action not in ("install", "query") or shell not in SCRIPTS:
         raise ConfigError("-sc takes install=SHELL, where SHELL is bash or zsh.")
     if action == "install":
-        print_line(_script(SCRIPTS[shell], program))
-        return
-    for word in complete(os.environ.get("COMP_LINE", ""), command):
-        print_line(word)
+        print_line(_script(shell, program))
+    else:
+        print_line("\n".join(complete(os.environ.get("COMP_LINE", ""), command)))
 
 
 def complete(line: str, script_command: str = "train") -> list[str]:
@@ -101,23 +99,14 @@ def complete(line: str, script_command: str = "train") -> list[str]:
     return sorted({candidate for candidate in found if candidate.startswith(word)})
 
 
-def _script(template: str, program: Sequence[str]) -> str:
-    parts = {
-        "@FUNCTION@": "_seglab",
-        "@PROGRAMS@": "seglab",
-        "@APPLIES@": "true",
-        "@QUERY@": '"$program" train -sc query=bash',
-    }
-    if program[0] == "python":
-        # Other Python scripts get the shell's default completion, and are never run.
+def _script(shell: str, program: Sequence[str]) -> str:
+    function, programs, query, applies = "_seglab", "seglab", '"$program" train', "true"
+    if program[0] == "python":  # Other Python scripts get the default completion, and never run.
+        function, programs, query = "_seglab_script", "python python3", '"$program" "$script"'
         own = shlex.quote(str(Path(program[1]).resolve()))
-        parts = {
-            "@FUNCTION@": "_seglab_script",
-            "@PROGRAMS@": "python python3",
-            "@APPLIES@": f"[[ $position -gt 1 && $script -ef {own} ]]",
-            "@QUERY@": '"$program" "$script" -sc query=bash',
-        }
-    return re.sub("|".join(parts), lambda match: parts[match[0]], template)
+        applies = f"[[ $position -gt 1 && $script -ef {own} ]]"
+    parts = {"function": function, "programs": programs, "query": query, "applies": applies}
+    return SCRIPTS[shell] % parts
 
 
 def _overrides(command: str, before: list[str], word: str) -> list[str]:
@@ -156,7 +145,6 @@ def _settings(hydra: Hydra, name: str, before: list[str]) -> tuple[dict[Any, Any
         saved, choices = {section: training[section] for section in SECTIONS}, []
     config = compose_in(hydra, name, choices)
     groups = groups_of(config)
-    settings = OmegaConf.to_container(without_hydra(config))
-    assert isinstance(settings, dict)
+    settings: Any = OmegaConf.to_container(without_hydra(config))
     settings.pop(SET_BY, None)
     return settings | saved, groups

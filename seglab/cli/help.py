@@ -49,14 +49,22 @@ def print_help(hydra: Hydra, command: str, config: DictConfig) -> None:
     """Print a command's help: its config keys, examples, and the options of each config group."""
     keys = [_key_row(*key) for key in own_keys(command)]
     examples = "\n".join(f"  seglab {command} {example}" for example in EXAMPLES[command])
-    groups = [(group, _options(hydra, group, config)) for group in groups_of(config)]
+    groups = []
+    for group in groups_of(config):
+        chosen = config.hydra.runtime.choices[group]
+        options = hydra.config_loader.get_group_options(group)
+        groups.append((group, ", ".join(f"{x}*" if x == chosen else x for x in options)))
+    shared, given = "The keys of `seglab train --help` work here too.\n", "[GROUP=OPTION ...]"
+    if command in CHECKPOINT_COMMANDS:
+        shared = "The dataset, transforms, tiling and model come from the checkpoint.\n"
+        given = "checkpoint=FILE"
     sections = [
         f"usage: seglab {command} [-m] [-cd FOLDER] [GROUP=OPTION ...] [KEY=VALUE ...]",
         f"{HYDRA_COMMANDS[command]}.",
         f"Keys, with their defaults:\n{_table(keys)}",
         f"Examples:\n{examples}",
         f"Groups, with * on the option in use:\n{_table(groups)}",
-        _footer(command),
+        f"{shared * (command != 'train')}To see every key: seglab {command} {given} --cfg job",
     ]
     print_line("\n\n".join(sections))
 
@@ -67,22 +75,6 @@ def _key_row(name: str, default: str, comment: str) -> tuple[str, str]:
     if "dataset.suggested" in default:
         return f"{name}=", f"{comment}. The default depends on the dataset"
     return f"{name}={default}", comment
-
-
-def _options(hydra: Hydra, group: str, config: DictConfig) -> str:
-    chosen = config.hydra.runtime.choices[group]
-    options = hydra.config_loader.get_group_options(group)
-    return ", ".join(f"{option}*" if option == chosen else option for option in options)
-
-
-def _footer(command: str) -> str:
-    if command in CHECKPOINT_COMMANDS:
-        return (
-            "The dataset, transforms, tiling and model come from the checkpoint.\n"
-            f"To see every key: seglab {command} checkpoint=FILE --cfg job"
-        )
-    shared = "" if command == "train" else "The keys of `seglab train --help` work here too.\n"
-    return f"{shared}To see every key: seglab {command} [GROUP=OPTION ...] --cfg job"
 
 
 def _table(rows: list[tuple[str, str]]) -> str:
