@@ -104,8 +104,9 @@ def validate_config(
         validate_for_cerebras(hardware, options, loading["options"], loading["batch_size"])
     if user_settings(config).owns("model"):
         validate_model(resolved["model"], dataset.task_kind)
-    windows = trial and build_windows(config, trial)
-    return windows.size if windows else trial and trial.eval.output_size
+    if trial is None:
+        return None
+    return windows.size if (windows := build_windows(config, trial)) else trial.eval.output_size
 
 
 def build_experiment(
@@ -126,13 +127,14 @@ def build_experiment(
     if isinstance(hardware, CerebrasHardware):
         # The mode is recorded, so that a finished simulation never counts as a run on a cluster.
         resolved["hardware"]["mode"] = hardware.chosen_mode
-    size = (windows.size if windows else data.pipelines.eval.output_size) or "any"
+    size = windows.size if windows else data.pipelines.eval.output_size
+    make_model = partial(build_model, resolved["model"], data.dataset.task_kind, size=size or "any")
     return Experiment(
         **vars(options),
         config=resolved,
         hardware=hardware,
         data=data,
-        make_model=partial(build_model, resolved["model"], data.dataset.task_kind, size=size),
+        make_model=make_model,
         make_task=lambda parts: build(resolved["task"], "task", parts=parts),
         windows=windows,
     )

@@ -162,7 +162,7 @@ def _draw_heat_map(part: SubFigure, ranking: Ranking, _: Limits) -> str:
     image = axes.imshow(scores, "viridis", aspect="auto")
     for row, (x, y) in cells.items():
         text = f"{100 * row.mean:.1f}" + ("" if row.std is None else f"\n± {100 * row.std:.1f}")
-        colour = "white" if image.norm(scores[y, x]) < 0.6 else "black"
+        colour = "white" if np.less(image.norm(scores[y, x]), 0.6) else "black"
         weight = "bold" if row is ranking.settings[0] else "normal"
         axes.text(x, y, text, c=colour, weight=weight, ha="center", va="center")
         if row is ranking.baseline:

@@ -131,10 +131,8 @@ def job_folder(
     `dataset.root`, are told apart by their saved overrides. A baseline that `is_added` to the grid
     has its own folder, since the keys that it leaves unset are autotuned after the hash is taken.
     """
-    folders = (path for path in sorted(sweep.iterdir()) if path.is_dir())
-    records = {
-        x: JobRecord.read(x) for x in folders if x.name.startswith(BASELINE_LABEL) == is_added
-    }
+    paths = [path for path in sweep.iterdir() if path.name.startswith(BASELINE_LABEL) == is_added]
+    records = {path: JobRecord.read(path) for path in sorted(paths) if path.is_dir()}
     for path, other in records.items():  # Older formats had other options, and so other digests.
         changed = {key for key, _ in other.overrides.items() ^ record.overrides.items()}
         is_same = bool(other.overrides) and changed <= INCIDENTAL
