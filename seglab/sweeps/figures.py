@@ -147,7 +147,8 @@ def _draw_curve(part: SubFigure, ranking: Ranking, limits: Limits) -> str:
     ticks = slice(None, None, math.ceil(len(rows) / MOST_TICKS))
     axes.set_xticks(xs[ticks], [_shorten(row.values[key], 12) for row in rows[ticks]])
     axes.minorticks_off()
-    axes.set(ylim=limits, xlabel=_shorten(key, 80), ylabel=f"{ranking.metric} (%)")
+    axes.set(ylim=limits, ylabel=f"{ranking.metric} (%)")
+    axes.set_xlabel(_shorten(key, 80) + " (log scale)" * (axes.get_xscale() == "log"))
     axes.axhline(100 * ranking.baseline.mean, c="black", lw=0.8, ls="--")
     baseline = tables.label(ranking, ranking.baseline)
     return f"{_describe_spread(rows)} The dashed line is the baseline, {baseline}."
@@ -174,15 +175,15 @@ def _draw_heat_map(part: SubFigure, ranking: Ranking, _: Limits) -> str:
     axes.grid(False)
     part.colorbar(image, ax=axes, label=f"{ranking.metric} (%)")
     baseline = "is framed" if ranking.baseline in cells else f"scores {ranking.baseline.mean:.1%}"
-    return f"{_describe_spread(cells)} The best cell is bold, and the baseline {baseline}."
+    return f"{_describe_spread(cells, '')} The best cell is bold, and the baseline {baseline}."
 
 
-def _describe_spread(rows: Iterable[Setting]) -> str:
+def _describe_spread(rows: Iterable[Setting], ticks: str = ", and ticks mark the runs") -> str:
     counts = sorted({len(row.runs) for row in rows})
     if counts == [1]:
         return "Each score is from a single run."
     runs = f"{counts[0]} to {counts[-1]}" if counts[1:] else counts[0]
-    return f"Scores are the mean ± one standard deviation over {runs} runs."
+    return f"Scores are the mean ± one standard deviation over {runs} runs{ticks}."
 
 
 def _mean_curves(ranking: Ranking) -> dict[str, dict[Setting, tuple[Array, Array]]]:

@@ -75,15 +75,15 @@ def differences(
 ) -> dict[Setting, Difference]:
     """Subtract the reference from each row, with t-intervals that hold together (Bonferroni).
 
-    Runs are few, so the noise is measured over all the `pooled` rows. The effect that a fold has on
-    all of them is not noise (a randomised block design).
+    Runs are few, so the noise is measured over all the `pooled` rows. The effect that a fold, and
+    perhaps a seed, has on all of them is not noise (a randomised block design).
     """
-    by_fold = defaultdict(list)
+    blocks, by_seed = defaultdict(list), pairs_seeds(pooled)
     for row in pooled:
         for job, score in zip(row.runs, row.scores, strict=True):
-            by_fold[job.fold].append(score - row.mean)
-    degrees = sum(len(row.runs) - 1 for row in pooled) - (len(by_fold) - 1)
-    squares = sum(len(block) * float(np.var(block)) for block in by_fold.values())
+            blocks[job.fold, job.seed if by_seed else None].append(score - row.mean)
+    degrees = sum(len(row.runs) - 1 for row in pooled) - (len(blocks) - 1)
+    squares = sum(len(block) * float(np.var(block)) for block in blocks.values())
 
     def margin(row: Setting) -> float:
         error = math.sqrt(squares / degrees * (1 / len(row.runs) + 1 / len(reference.runs)))
@@ -93,6 +93,14 @@ def differences(
         row: Difference(row.mean - reference.mean, margin(row) if degrees > 0 else None)
         for row in rows
     }
+
+
+def pairs_seeds(rows: Sequence[Setting]) -> bool:
+    """Whether all rows have the same seeds, and pairing them leaves four degrees of freedom."""
+    seeds = {frozenset(job.seed for job in row.runs) for row in rows}
+    if len(seeds) != 1 or len(seeds.pop()) == 1:
+        return False
+    return (len(rows) - 1) * (len(rows[0].runs) - 1) >= 4
 
 
 class Ranking:

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from seglab.core.formatting import printable
 from seglab.metrics.scores import percent
-from seglab.sweeps.ranking import Ranking, Setting, differences
+from seglab.sweeps.ranking import Ranking, Setting, differences, pairs_seeds
 
 KEY_COLUMNS_WIDTH = 32
 """The characters that the swept keys' columns can take if a table is to fit 80 columns."""
@@ -73,9 +73,11 @@ def notes(ranking: Ranking) -> Iterator[str]:
 def describe_intervals(ranking: Ranking) -> Iterator[str]:
     """Yield a sentence on how the differences' intervals were computed, if there are any."""
     if rows := [row for row, gain in ranking.gains.items() if gain.margin is not None]:
-        count, paired = sum(not row.is_fresh for row in rows), bool(ranking.folds)
+        count = sum(not row.is_fresh for row in rows)
+        pairs = ["seed"] * pairs_seeds(ranking.compared) + ["fold"] * bool(ranking.folds)
+        paired = f", paired by {' and '.join(pairs)}" if pairs else ""
         corrected = f", Bonferroni-corrected for {count} ranked rows" * (count > 1)
-        yield f"Differences are ± their 95% t-interval{', paired by fold' * paired}{corrected}."
+        yield f"Differences are ± their 95% t-interval{paired}{corrected}."
 
 
 def verdict(ranking: Ranking) -> str:

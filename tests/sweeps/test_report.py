@@ -175,12 +175,14 @@ def test_the_verdict_on_folds_agrees_with_a_paired_t_test(tmp_path):
     assert set(verdicts) == {True, False}
 
 
-@pytest.mark.parametrize(("settings", "seeds"), [(12, 2), (3, 2), (6, 3)])
-def test_all_intervals_cover_the_true_differences_19_times_in_20(settings, seeds):
+@pytest.mark.parametrize(
+    ("settings", "seeds", "seed_effect"), [(12, 2, 0.03), (3, 2, 0), (6, 3, 0)]
+)
+def test_all_intervals_cover_the_true_differences_19_times_in_20(settings, seeds, seed_effect):
     rng, covered = np.random.default_rng(0), []
     truth = rng.normal(0.6, 0.05, settings)
     for _ in range(300):
-        noise = rng.normal(0, 0.01, (settings, seeds))
+        noise = rng.normal(0, seed_effect, seeds) + rng.normal(0, 0.01, (settings, seeds))
         gains = ranking_of(truth[:, None] + noise).gains
         errors = {row: gains[row].value - truth[int(row.values["lr"])] + truth[0] for row in gains}
         assert len(errors) == settings - 1
@@ -188,11 +190,11 @@ def test_all_intervals_cover_the_true_differences_19_times_in_20(settings, seeds
     assert 0.925 <= np.mean(covered) <= 0.99
 
 
-def test_a_single_interval_is_that_of_a_t_test():
+def test_with_many_shared_seeds_the_interval_is_that_of_a_paired_t_test():
     rng = np.random.default_rng(0)
-    scores = rng.normal(0.6, 0.01, (2, 6))
+    scores = rng.normal(0.6, 0.05, 6) + rng.normal(0, 0.01, (2, 6))
     ((value, margin),) = ranking_of(scores).gains.values()
-    expected = stats.ttest_ind(scores[1], scores[0]).confidence_interval()
+    expected = stats.ttest_rel(scores[1], scores[0]).confidence_interval()
     assert (value - margin, value + margin) == pytest.approx(tuple(expected))
 
 
