@@ -16,9 +16,9 @@ from seglab.config.losses import build_loss
 from seglab.core.errors import ConfigError
 from seglab.labels import LabelScheme
 from seglab.splits.holdout import Group, hold_out
-from seglab.tasks.multi_label.metrics import MultiLabelScorer, average_precisions
-from seglab.tasks.multi_label.prediction import MultiLabelPredictor
-from seglab.tasks.multi_label.task import MultiLabelCriterion, MultiLabelTask
+from seglab.tasks.classification.metrics import MultiLabelScorer, average_precisions
+from seglab.tasks.classification.prediction import MultiLabelPredictor
+from seglab.tasks.classification.task import MultiLabelCriterion, MultiLabelTask
 
 LABELS = LabelScheme("custom", tuple("abcd"))
 
