@@ -1,6 +1,6 @@
-"""The allow-list for checkpoints that are opened without `trust=true`.
+"""Checking a checkpoint before it is built: its structure and, if untrusted, an allow-list.
 
-It stops the config saved in a checkpoint from running code, reaching the network or writing files.
+The allow-list stops the saved config from running code, reaching the network or writing files.
 Absurdly large sizes are refused too, but time and memory are not limited. See docs/checkpoints.md.
 """
 
@@ -18,13 +18,32 @@ from operator import getitem
 from pathlib import Path
 from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 
 from seglab.checkpoint.format import Checkpoint
-from seglab.checkpoint.structure import TARGET, Key, dotted, leaves, validate_structure
-from seglab.core.errors import ConfigError
+from seglab.core.errors import ConfigError, SeglabError
+from seglab.core.task_kinds import TASK_KINDS
 from seglab.datasets.demo import Synthetic
 from seglab.transforms.builtin import TRANSFORMS, current_path
+
+Key = tuple[Any, ...]
+"""The path to a value in a nested config, such as `("model", "widths", 0)`."""
+
+TARGET = "_target_"
+MAX_DEPTH = 24
+MAX_MASK_VALUE = 2**16 - 1
+HYDRA_KEYS = ("defaults", "hydra")
+VALUE_TYPES: dict[Key, Any] = {
+    ("dataset", TARGET): str,
+    ("dataset", "task"): str | None,
+    ("dataset", "suggested"): dict | None,
+    ("model", TARGET): str,
+    ("transforms", "train"): dict,
+    ("transforms", "eval"): dict,
+    ("transforms", "preset"): str | None,
+    ("tiling", "mode"): str,
+    ("loss", "mask_format"): str | None,
+}
 
 DATASETS = (
     *("Cityscapes", "ClassificationData", "Coco", "Demo", "DemoClassification", "Labelme"),
@@ -123,7 +142,7 @@ def validate_contents(checkpoint: Checkpoint, sections: Collection[str], trusted
 
     `sections` names the top-level config keys to check. Call this before reading those keys.
     """
-    validate_structure(checkpoint, sections)
+    _validate_structure(checkpoint, sections)
     for section in sections:
         # A small pickle can refer to one list countless times, so stop counting at the limit.
         characters = 0
@@ -219,6 +238,67 @@ def find_violations(config: Mapping[str, Any]) -> dict[Key, str]:
     return found
 
 
+def leaves(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
+    """Yield `(key path, value)` for each scalar and each empty container in a nested config.
+
+    `key` is the path of `node` itself. Raises an error if a list contains itself, or if a value is
+    anything but a number, string, None, list, tuple or dict.
+    """
+    _require(len(key) <= MAX_DEPTH, key[:3], f"is nested more than {MAX_DEPTH} deep")
+    # Not `isinstance`: a pickled OrderedDict can replace its `items` method to hide its content.
+    if type(node) not in (dict, list, tuple):
+        is_plain = isinstance(node, float | None) or _is_text_or_int(node)
+        _require(is_plain, key, "is not a plain value")
+        yield key, node
+    elif not node:
+        yield key, {} if isinstance(node, dict) else []
+    else:
+        for name, item in node.items() if isinstance(node, dict) else enumerate(node):
+            _require(_is_text_or_int(name), key, "has a key that is not text or an integer")
+            yield from leaves(item, (*key, name))
+
+
+def dotted(key: Key) -> str:
+    """Format a key path as `a.b.c`, shortening long parts and escaping control characters."""
+    return ".".join(f"{part!r:.80}".strip("'") for part in key)
+
+
+def _validate_structure(checkpoint: Checkpoint, sections: Collection[str]) -> None:
+    config, weights, labels = checkpoint.config, checkpoint.weights, checkpoint.labels
+    _require(type(config) is dict, ("config",), "is not a mapping")
+    for section in (*sections, "loss"):
+        _require(type(config.get(section)) is dict, (section,), "is missing or not a mapping")
+    for section in sections:
+        for name in config[section]:
+            belongs = isinstance(name, str) and name not in HYDRA_KEYS
+            _require(belongs, (section, name), "does not belong there")
+    for key, kind in VALUE_TYPES.items():
+        value = config[key[0]].get(key[1])
+        _require(isinstance(value, kind), key, "is missing or of the wrong type")
+    counts = {"batch_size": config.get("batch_size"), "input_channels": checkpoint.input_channels}
+    for name, count in counts.items():
+        _require(type(count) is int and 0 < count < 2**63, (name,), "is not a number above 0")
+    _require(checkpoint.task in list(TASK_KINDS), ("task",), "is unknown")
+    are_tensors = isinstance(weights, dict) and all(
+        isinstance(name, str) and isinstance(value, Tensor) for name, value in weights.items()
+    )
+    _require(are_tensors, ("weights",), "are not tensors by name")
+    # `load_checkpoint` has already checked the labels' types.
+    classes, ignore = labels.num_classes, labels.ignore_label
+    colours = [*labels.colours, *(colour for colour, _ in labels.stored_colours)]
+    targets = {target for _, target in (*labels.stored_values, *labels.stored_colours)}
+    valid = {
+        "names": classes > 0,
+        "ignore_label": ignore <= max(MAX_MASK_VALUE, classes),
+        "colours": all(0 <= level <= 255 for colour in colours for level in colour),
+        "stored_values": all(0 <= value <= MAX_MASK_VALUE for value, _ in labels.stored_values),
+        "classes": targets <= {*range(classes), ignore},
+        "void_class": labels.void_class in (None, *range(classes)),
+    }
+    for name, is_valid in valid.items():
+        _require(is_valid, ("labels", name), "is not valid")
+
+
 def _violation(config: Mapping[str, Any], key: Key, value: Any) -> str | None:
     """Return why a config value is unsafe (such as "names a network share"), or else None."""
     section, option, shown = key[0], key[1], f"{value!r:.80}"
@@ -261,7 +341,6 @@ def _innermost_option(config: Mapping[str, Any], key: Key) -> str:
 
 
 def _magnitude(value: Any) -> float:
-    """Return `abs(float(value))`, or 0 if the value cannot be converted to a float."""
     try:
         return abs(float(value))
     except (ValueError, TypeError):
@@ -283,3 +362,17 @@ def _refuse(key: Key, reason: str) -> NoReturn:
         f"The checkpoint's {dotted(key)} {reason}.\n"
         "If the checkpoint is your own, or you trust its author, add trust=true to allow that."
     )
+
+
+def _is_text_or_int(value: Any) -> bool:
+    if isinstance(value, str):
+        return "\0" not in value
+    return isinstance(value, int) and value.bit_length() <= 128
+
+
+def _require(condition: bool, key: Key, problem: str) -> None:
+    if not condition:
+        raise SeglabError(
+            f"The checkpoint is malformed: {dotted(key)} {problem}. "
+            "Use one that `seglab train` wrote."
+        )

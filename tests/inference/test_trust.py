@@ -20,8 +20,12 @@ from PIL import Image
 
 import seglab
 from seglab.checkpoint.format import load_checkpoint
-from seglab.checkpoint.structure import leaves
-from seglab.checkpoint.trust import skipped_transforms, validate_contents, validate_untrusted
+from seglab.checkpoint.trust import (
+    leaves,
+    skipped_transforms,
+    validate_contents,
+    validate_untrusted,
+)
 from seglab.config.build import plain
 from seglab.config.from_checkpoint import SECTIONS, _escape_interpolations
 from seglab.core.errors import ConfigError, SeglabError
