@@ -3,7 +3,6 @@
 A class can therefore move to another module without breaking them. Each is imported on first use.
 """
 
-from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -32,11 +31,12 @@ PARTS = {
     "training.cerebras.hardware": ["CerebrasHardware"],
     "training.loggers": ["Logging"],
     "tasks.segmentation.task": ["SegmentationTask"],
-    "tasks.classification.task": ["ClassificationTask"],
-    "tasks.multi_label.task": ["MultiLabelTask"],
+    "tasks.classification.task": ["ClassificationTask", "MultiLabelTask"],
     "tasks.segmentation.prediction": ["SegmentationPredictor", "SegmentationWriter"],
-    "tasks.classification.prediction": ["ClassificationPredictor", "ClassificationWriter"],
-    "tasks.multi_label.prediction": ["MultiLabelPredictor", "MultiLabelWriter"],
+    "tasks.classification.prediction": [
+        *("ClassificationPredictor", "ClassificationWriter"),
+        *("MultiLabelPredictor", "MultiLabelWriter"),
+    ],
 }
 """The classes, by the module that defines them."""
 MODULES = {name: module for module, names in PARTS.items() for name in names}
@@ -46,17 +46,6 @@ def __getattr__(name: str) -> Any:
     if name not in MODULES:
         raise AttributeError(f"seglab has no part called '{name}'")
     return getattr(import_module(f"seglab.{MODULES[name]}"), name)
-
-
-def lazy_attributes(package: str, *names: str) -> Callable[[str], Any]:
-    """Return a module-level `__getattr__` for `package` that imports the named classes lazily."""
-
-    def get(name: str) -> Any:
-        if name not in names:
-            raise AttributeError(f"module '{package}' has no attribute '{name}'")
-        return __getattr__(name)
-
-    return get
 
 
 def __dir__() -> list[str]:

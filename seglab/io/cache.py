@@ -84,9 +84,6 @@ class Entry:
         with suppress(OSError):
             os.utime(self.folder / ABOUT)
 
-    def sample_path(self, key: bytes) -> str:
-        return f"{self.folder}/{key[:1].hex()}/{key[1:].hex()}.sample"
-
     def lock(self) -> FileLock:
         """Return the file lock that a process holds while it fills or deletes this entry."""
         return FileLock(self.folder.with_name(f".{self.folder.name}.lock"))
@@ -273,12 +270,6 @@ class Cache:
                         freed += entry.shrink(excess - freed)
                 (self._state / CEILING).write_text(str(self._recount()))
         return freed > 0
-
-    def pin(self, entry: Entry, owner: object = None) -> None:
-        entry.touch()
-
-    def make_room(self, entry: Entry, wanted: int) -> None:
-        """Do nothing, since `allocate` evicts when it finds no room."""
 
     def clear(self, entry: Entry) -> None:
         """Remove an entry, even one in use."""

@@ -21,7 +21,7 @@ import numpy as np
 import psutil
 
 from seglab.core.sample import Array, Sample
-from seglab.io.cache import DECODED, Cache, Entry, is_disk_full
+from seglab.io.cache import DECODED, Cache, is_disk_full
 
 log = logging.getLogger(__name__)
 
@@ -96,23 +96,6 @@ class SampleStore:
 
     def _path(self, key: bytes) -> str:
         return f"{self._entry.folder}/{key[:1].hex()}/{key[1:].hex()}.sample"
-
-
-def read(path: str, stamp: bytes, *, verify: bool, may_map: bool) -> Sample | None:
-    with suppress(OSError, ValueError, TypeError, KeyError, struct.error):
-        found, checksum, length = HEADER.unpack_from(data := Path(path).read_bytes())
-        if (found, checksum) == (stamp, _checksum(data)):
-            return _parse(data, length)
-    return None
-
-
-def encode(sample: Sample, stamp: bytes) -> Array:
-    return _encode(sample, stamp)
-
-
-def store(cache: Cache, entry: Entry, path: Path, content: Array) -> None:
-    with cache.allocate(entry, path, len(content), time.time()) as file:
-        _write(file, content)
 
 
 def shared_flags(count: int) -> Array:

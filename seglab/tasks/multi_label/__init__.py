@@ -1,1 +1,0 @@
-"""Aliases for the multi-label classes, which are in `seglab.tasks.classification`."""

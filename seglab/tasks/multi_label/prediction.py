@@ -1,3 +1,0 @@
-from seglab.tasks.classification.prediction import MultiLabelPredictor, MultiLabelWriter
-
-__all__ = ["MultiLabelPredictor", "MultiLabelWriter"]

@@ -1,3 +1,0 @@
-from seglab.tasks.classification.task import MultiLabelCriterion, MultiLabelTask
-
-__all__ = ["MultiLabelCriterion", "MultiLabelTask"]
