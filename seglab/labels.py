@@ -104,7 +104,6 @@ class LabelScheme:
 
     @property
     def num_classes(self) -> int:
-        """The number of classes, not counting the ignore label."""
         return len(self.names)
 
     @property
@@ -115,7 +114,6 @@ class LabelScheme:
 
     @property
     def dtype(self) -> type[np.unsignedinteger[Any]]:
-        """The NumPy dtype of a mask of class indices: uint8, or uint16 if `ignore_label` > 255."""
         return np.uint8 if self.ignore_label <= 255 else np.uint16
 
     def name_of(self, label: Label) -> str:
@@ -263,7 +261,6 @@ class LabelScheme:
 
 
 def label_map_override(entries: str) -> str:
-    """Format a `dataset.label_map` override with entries such as `255:1`, ready to paste."""
     return for_shell(f"dataset.label_map={{{entries}}}")
 
 

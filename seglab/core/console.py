@@ -134,8 +134,6 @@ class Console(rich.console.Console):
 
 
 class PlainFormatter(logging.Formatter):
-    """A log formatter that escapes control characters."""
-
     def format(self, record: logging.LogRecord) -> str:
         return _escape_control_codes(super().format(record))
 
@@ -208,7 +206,6 @@ def _debugging() -> bool:
 
 @contextmanager
 def quiet(*names: str, level: int = logging.ERROR) -> Iterator[None]:
-    """Suppress messages below `level` from the named loggers."""
     before = {logger: logger.level for logger in map(logging.getLogger, names)}
     for logger in before:
         logger.setLevel(level)

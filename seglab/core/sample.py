@@ -31,7 +31,6 @@ UNKNOWN_AFFINE = np.full((3, 3), np.nan)
 
 
 def classes_of(label: Label | None) -> tuple[int, ...]:
-    """Return an image label's class indices as a tuple, which is empty if `label` is None."""
     return label if isinstance(label, tuple) else () if label is None else (label,)
 
 

@@ -15,7 +15,6 @@ GPU_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_BIND", "SLURMD_TRES_BIND")
 
 
 def number(name: str, default: int = 0) -> int:
-    """Return the integer value of the environment variable `SLURM_<name>`."""
     return int(os.environ.get(f"SLURM_{name}") or default)
 
 
@@ -35,7 +34,6 @@ def _typed_in_a_shell() -> bool:
 
 
 def cores_on_node() -> int | None:
-    """Return the number of cores allocated to the job or job step on this node."""
     return number("CPUS_ON_NODE") or None
 
 

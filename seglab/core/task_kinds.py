@@ -5,12 +5,9 @@ from typing import Literal, NamedTuple
 TaskName = Literal["segmentation", "classification", "multi_label"]
 
 MAX_MASK_CLASSES = 4096
-"""The most classes that a segmentation dataset may have."""
 
 
 class TaskKind(NamedTuple):
-    """Describes segmentation or classification, such as whether targets are masks or labels."""
-
     name: TaskName
     target: Literal["mask", "label"]
     """The field of a sample, and the key of a batch, that the model learns to predict."""

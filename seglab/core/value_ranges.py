@@ -35,7 +35,6 @@ class Range:
         return f"{lower} and {'below' if self.exclude_high else 'at most'} {self.high}"
 
     def check(self, key: str, value: Any) -> None:
-        """Raise ConfigError if `value` is, or contains, a number outside the range."""
         if any(number not in self for number in _numbers_in(value)):
             shown = list(value) if isinstance(value, tuple) else value
             subject = "it" if isinstance(value, Real) else "each value"

@@ -85,11 +85,9 @@ class Entry:
             os.utime(self.folder / ABOUT)
 
     def lock(self) -> FileLock:
-        """Return the file lock that a process holds while it fills or deletes this entry."""
         return FileLock(self.folder.with_name(f".{self.folder.name}.lock"))
 
     def create(self, names: Iterable[str] = ()) -> None:
-        """Create the entry's folder, and save its title and its list of files (`names`)."""
         self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # Images may be private.
         self.folder.mkdir(exist_ok=True)
         (self.folder / ABOUT).write_text(json.dumps({"title": self.title}))

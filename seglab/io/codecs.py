@@ -32,7 +32,6 @@ logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 
 
 def is_plain_photo(data: bytes) -> bool:
-    """Whether a file is a JPEG, or a PNG of at most 8 bits."""
     return data.startswith(JPEG) or (data.startswith(PNG) and data[24:25] != b"\x10")
 
 

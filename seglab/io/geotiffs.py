@@ -42,7 +42,6 @@ class Header(NamedTuple):
 
 
 def read_header(file: str | IO[bytes]) -> Header:
-    """Read a TIFF's georeference and nodata value, without its pixels."""
     import tifffile
 
     with tifffile.TiffFile(file) as tiff:
@@ -74,7 +73,6 @@ def _transform(page: Any, names_centres: bool) -> Array | None:
 
 
 def nodata(page: Any) -> float | None:
-    """Return the nodata value that a TIFF page declares, or None."""
     try:
         return float(page.tags.valueof(GDAL_NODATA))
     except (TypeError, ValueError):
@@ -82,7 +80,6 @@ def nodata(page: Any) -> float | None:
 
 
 def scale_offset(page: Any, bands: int) -> ScaleOffset | None:
-    """Return the (scale, offset) that a TIFF page declares for each band, or None if none."""
     text = str(page.tags.valueof(GDAL_METADATA))
     if 'role="scale"' not in text and 'role="offset"' not in text:
         return None

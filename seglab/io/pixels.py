@@ -79,7 +79,6 @@ class TooLargeError(Exception):
 
 
 def check_size(width: int, height: int, max_pixels: int) -> None:
-    """Raise TooLargeError if the size in an image's header exceeds the limit."""
     if width * height > max_pixels:
         raise TooLargeError(f"is {width}x{height}, over the limit of {max_pixels:,} pixels")
 
@@ -157,7 +156,6 @@ def mask_union(*masks: Array | None) -> Array | None:
 
 
 def check_ranges(ranges: Ranges | None) -> None:
-    """Raise ConfigError unless each (low, high) pair of `pixel_range` has finite low < high."""
     pairs = np.reshape((0, WHITE) if ranges is None else ranges, (-1, 2))
     if not (len(pairs) and all(-HUGE < low < high < HUGE for low, high in pairs)):
         raise ConfigError(

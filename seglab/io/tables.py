@@ -87,7 +87,6 @@ class Table:
         return ((line, split(text)) for line, text in self._records() if text not in headings)
 
     def first_records(self) -> list[str]:
-        """Return the unsplit text of the table's first few rows, including any header."""
         return [text for _, text in itertools.islice(self._records(), RECORDS_PEEKED)]
 
     def split(self, record: str) -> list[str]:
@@ -187,7 +186,6 @@ def find_column(titles: Sequence[str], *roles: str) -> int | None:
 
 
 def cell_at(row: Sequence[str], index: int) -> str:
-    """Return a cell, or the empty string if the row is too short."""
     return row[index] if index < len(row) else ""
 
 
@@ -200,7 +198,6 @@ def whole_number(cell: str) -> int | None:
 
 
 def is_missing(cell: str) -> bool:
-    """Return whether a cell holds a marker for a missing value, such as `NA`."""
     return MISSING.fullmatch(cell) is not None
 
 

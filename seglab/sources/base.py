@@ -42,7 +42,6 @@ class DataSet(ABC):
     """
 
     task: ClassVar[TaskName] = "segmentation"
-    """The task that this dataset has labels for."""
     largest_image: ClassVar[int | None] = None
     """The pixel count of the largest image, if it is known without scanning the images."""
 
@@ -65,26 +64,22 @@ class DataSet(ABC):
     reader_version: Literal[1, 2] | None = 2
     """The version of the rules for reading files. A saved run keeps the one that it began with."""
     disk_cache: Cache = field(default_factory=Cache, repr=False, compare=False)
-    """Where the dataset index and generated files are cached."""
 
     def __post_init__(self) -> None:
         check_ranges(self.pixel_range)
 
     @property
     def task_kind(self) -> TaskKind:
-        """The description of the task, including whether the target is a mask or a label."""
         return TASK_KINDS[self.task]
 
     @property
     def decoder(self) -> Decoder:
-        """The image decoder, configured with this dataset's options such as `pixel_range`."""
         pixels = self.pixel_type, self.pixel_range, self.nodata, bool(self.exact_channels)
         units = None if self.scale_offset == "auto" else self.scale_offset
         return Decoder(self.exif_orientation, self.max_pixels, *pixels, units, self.transparent)
 
     @property
     def input_channels(self) -> int:
-        """The model's input channels: those of the image plus extra inputs such as depth."""
         return self.channels + sum(channels for _, channels in self.fields.extras)
 
     @property
@@ -176,7 +171,6 @@ class DataSet(ABC):
         return self.reading(NO_CLASSES).sample(Path(path).stem, self.stored_input(Path(path)))
 
     def reading(self, labels: LabelScheme) -> Reading:
-        """Return the settings with which this dataset's samples are decoded to `labels`."""
         return Reading(labels, self.decoder, self.channels, self.fields.extras)
 
     @abstractmethod

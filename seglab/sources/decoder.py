@@ -63,7 +63,6 @@ def upright(values: Array, tag: int) -> Array:
 
 
 def with_channels(values: Array, channels: int, name: str) -> Array:
-    """Convert between grey, RGB and RGBA."""
     stored = values.shape[2]
     if stored == channels:
         return np.ascontiguousarray(values)
@@ -150,7 +149,6 @@ class Decoder:
         return DecodedImage(cast(Array, raster) if lazily else np.asarray(raster), nodata_mask)
 
     def convert_pixels(self, pixels: Pixels, channels: int, name: str) -> DecodedImage:
-        """Convert decoded values to the dataset's channel count and pixel range."""
         pixels = pixels._replace(values=self._to_dataset_type(pixels.values, name))
         values, nodata_mask = self.channels_of(pixels, channels, name)
         if self.pixel_range is not None:

@@ -173,7 +173,6 @@ class FileSource(Source):
         return hashlib.sha256(b"".join(c.names.text for c in self.columns) + classes).hexdigest()
 
     def select(self, keep: Array) -> FileSource:
-        """Return a `FileSource` of only the samples where the boolean array `keep` is true."""
         if keep.all():
             return self
         columns = [Column(store, Names(compress(names, keep))) for store, names in self.columns]

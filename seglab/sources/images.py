@@ -41,7 +41,6 @@ class Blob(NamedTuple):
     on_disk: bool = False
     """Whether `data` is only the header of the file at the path `name`."""
     window: Box | None = None
-    """The region of the image to read, or None for all of it."""
     further: tuple[Blob, ...] = ()
     """The files of the other channels, for an image with one file for each channel."""
     drawn_from: tuple[Blob, ...] = ()
@@ -70,11 +69,9 @@ class Blob(NamedTuple):
             raise unreadable(path, error.strerror) from None
 
     def cut(self, window: Box) -> Blob:
-        """Return a copy that decodes to only the region `window` of this image."""
         return self._replace(window=window)
 
     def chunks(self) -> Iterator[bytes]:
-        """Yield all bytes of the image's files, in chunks."""
         for other in self.further:
             yield from other.chunks()
         if not self.on_disk:

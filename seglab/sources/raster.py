@@ -17,7 +17,6 @@ STRIPS_HELD = 3
 
 
 def strips(size: Size) -> list[Box]:
-    """Divide an image of this size into horizontal strips, from the top."""
     tops = range(0, size[0], ROWS_AT_ONCE)
     return [Box(top, 0, min(ROWS_AT_ONCE, size[0] - top), size[1]) for top in tops]
 

@@ -34,8 +34,6 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
-    """The settings for decoding a sample's files: classes, decoder, channels, extra inputs."""
-
     labels: LabelScheme
     decoder: Decoder
     channels: int

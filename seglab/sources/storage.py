@@ -49,7 +49,6 @@ class Folder:
         return Blob.read(self.describe(name))
 
     def describe(self, name: str) -> str:
-        """Return the file's path as text, for messages."""
         return os.path.join(self.root, name)  # noqa: PTH118 (Path is slower)
 
     def path(self, name: str) -> Path:
@@ -79,7 +78,6 @@ class Folder:
         return _in_order(n for names in found for n in names if wanted(n.rpartition("/")[2]))
 
     def holds_images(self, folder: str) -> bool:
-        """Whether there is an image at any depth in a folder."""
         return any(map(is_image, self._walk(folder)))
 
     def unknown_files(self, places: Iterable[str]) -> list[Fault]:
@@ -91,7 +89,6 @@ class Folder:
         return [Fault("unknown file type", self.describe(name), detail, fix) for name in names]
 
     def matches(self, place: str) -> list[str]:
-        """List the files and folders that match a name or a glob."""
         if os.path.exists(self.path(place)):  # noqa: PTH110 (a Path raises without permission)
             return [Path(place).as_posix()]
         found = glob.glob(place, root_dir=self.root, recursive=True)  # noqa: PTH207

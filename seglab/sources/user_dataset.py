@@ -58,7 +58,6 @@ class UserDataSet(DataSet):
         return Folder(self.folder(), runs, lists_arrays=self.reader_version != 1)
 
     def _named_splits(self) -> tuple[str, ...]:
-        """Return the splits for which the options `train`, `val` and `test` give files."""
         return tuple(split for split in SPLIT_FOLDERS if getattr(self, split))
 
     def _patterns(self, split: str) -> tuple[str, ...]:

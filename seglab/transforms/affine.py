@@ -30,7 +30,6 @@ class ChannelAffine:
 
     @classmethod
     def shift(cls, channels: int, offset: float = 0.0) -> ChannelAffine:
-        """Return a normalisation that only converts to float and adds `offset` to every channel."""
         return cls((1.0,) * channels, (offset,) * channels)
 
     def for_dtype(self, dtype: DTypeLike) -> ChannelAffine:

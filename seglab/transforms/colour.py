@@ -80,7 +80,6 @@ def sharpness(image: Array, factor: float) -> Array:
 
 
 def posterize(image: Array, bits: int) -> Array:
-    """Keep only the highest `bits` bits of each value."""
     if image.dtype.kind == "f":
         levels = 2**bits
         return np.floor(image * levels).clip(0, levels - 1) / np.float32(levels)

@@ -57,7 +57,6 @@ class LazySample:
 
     @property
     def image(self) -> Array:
-        """The image array, after any pending resize, flips and normalisation have been run."""
         self._render()
         if self._normalisation is not None:
             self._image, self._normalisation = self._normalisation(self._image), None
@@ -137,7 +136,6 @@ class LazySample:
         self.affine = self.affine @ np.linalg.solve(to_pixels, in_pixels @ to_pixels)
 
     def rotate90(self, quarters: int) -> None:
-        """Rotate anticlockwise by a multiple of 90 degrees."""
         if quarters % 4 == 2:
             self.flip(horizontally=True, vertically=True)
         elif quarters % 4:
@@ -158,7 +156,6 @@ class LazySample:
         return Box(top, left, box.height, box.width)
 
     def result(self) -> Sample:
-        """Run any pending resize, flips and normalisation, and return a plain `Sample`."""
         return Sample(
             id=self.original.id,
             image=self.image,
@@ -217,7 +214,6 @@ class LazySample:
 
 
 def per_channel(values: float | Sequence[float], channels: int, name: str) -> tuple[float, ...]:
-    """Return one value for each channel, given either that many values or a single one."""
     listed = tuple(np.ravel(values).tolist())
     if len(listed) not in (1, channels):
         raise ChannelError(

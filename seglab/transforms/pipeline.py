@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from seglab.core.errors import ConfigError, DataError
-from seglab.core.sample import Array, Placement, Sample, Size
+from seglab.core.sample import Array, Placement, Sample, Size, as_rgb
 from seglab.transforms import resample
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.builtin.cropping import Crop
@@ -87,7 +87,6 @@ class Pipeline:
 
     @property
     def output_size(self) -> Size | None:
-        """The height and width of the pipeline's output, or None if they depend on the input."""
         return self.specs()[-1].size
 
     @property
@@ -116,8 +115,7 @@ class Pipeline:
             levels = self._unnormalised(levels, after)
         else:
             levels *= 255 / white(image)
-        shown = levels[..., :3] if self.spec.channels >= 3 else levels[..., [0, 0, 0]]
-        return np.rint(shown).clip(0, 255).astype(np.uint8)
+        return as_rgb(np.rint(levels).clip(0, 255).astype(np.uint8))
 
     def _unnormalised(self, image: Array, after: str | None) -> Array:
         applied, specs = [], pairwise(self.specs())

@@ -37,8 +37,6 @@ BORDERS = {
 
 
 class Kernel(NamedTuple):
-    """The interpolation settings for resizing an image."""
-
     interpolation: Interpolation = "bilinear"
     antialias: bool = True
     arithmetic: Literal["fastest", "float", "pillow"] = "fastest"

@@ -125,7 +125,6 @@ class SizedStep(Step):
 
 
 def as_size(size: SizeOption, name: str = "size") -> Size:
-    """Return (height, width), given either both or one number for a square."""
     sides = [size] if isinstance(size, int) else list(size)
     if len(sides) not in (1, 2) or not all(0 < side <= MAX_SIDE for side in sides):
         raise ConfigError(
@@ -149,7 +148,6 @@ def check_invertible(spec: SampleSpec) -> None:
 
 
 def draw_index(rng: Random, count: int) -> int:
-    """Draw an integer uniformly from 0 to `count - 1`."""
     return int(rng.random() * count)
 
 

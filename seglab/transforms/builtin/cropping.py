@@ -68,8 +68,6 @@ class AdmCrop(Crop, name="resize_center_crop_pil_image"):
 
 
 class RandomCrop(Crop, name="random_crop"):
-    """Crop a window at a uniformly random position."""
-
     padding: Annotated[int | tuple[int, ...], Range(0, MAX_SIDE)] = 0
     """Pixels to add first: one number, (horizontal, vertical) or (left, top, right, bottom)."""
     pad_if_needed: bool = False
@@ -134,8 +132,6 @@ class RandomCrop(Crop, name="random_crop"):
 
 
 class RandomResizedCrop(Crop, name="random_resized_crop"):
-    """Crop a window of random area and aspect ratio, and resize it."""
-
     scale: tuple[NonNegative, NonNegative] = (0.08, 1.0)
     ratio: tuple[AspectRatio, AspectRatio] = (3 / 4, 4 / 3)
     interpolation: Interpolation = "bilinear"

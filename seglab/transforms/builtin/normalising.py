@@ -171,7 +171,6 @@ def statistic(values: Statistic, name: str, channels: int) -> tuple[float, ...]:
 
 
 def standardising(means: tuple[float, ...], deviations: tuple[float, ...]) -> ChannelAffine:
-    """Return the per-channel scale and offset that compute `(x - mean) / deviation`."""
     offsets = tuple(-mean / std for mean, std in zip(means, deviations, strict=True))
     return ChannelAffine(tuple(1 / std for std in deviations), offsets)
 

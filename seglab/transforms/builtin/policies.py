@@ -128,7 +128,6 @@ class RandAugment(Policy, name="randaug"):
 
     @property
     def cap(self) -> float:
-        """The largest magnitude that can be drawn."""
         return min(self.magnitude_max, self.top_level)
 
     def draw(self, rng: Random) -> list[Draw]:
