@@ -46,8 +46,8 @@ def test_strokes_are_not_taken_for_thin_objects(drawn, chosen, album):
 
 def test_only_a_short_run_that_encodes_its_images_repeats_them(drawn, chosen):
     data = [*drawn("stripes", 40, (96, 96)), "dataset.group=none"]
-    assert chosen(*data, "minutes=0.3")["loader.echo"] == 6
-    for own in (["minutes=10"], ["minutes=0.3", "model.vit=null"], ["minutes=0.3", "model=unet"]):
+    assert chosen(*data, "minutes=0.15")["loader.echo"] == 6
+    for own in (["minutes=10"], ["minutes=0.15", "model.vit=null"], ["minutes=0.15", "model=unet"]):
         assert "loader.echo" not in chosen(*data, *own)
 
 

@@ -74,7 +74,7 @@ def test_a_timed_run_is_repeated_exactly_by_the_overrides_that_it_prints(drawn, 
     assert "already finished" in train(*data, "name=timed")
     assert "minutes: was 0.01, now 5" in train(*data, "minutes=5", "name=timed", status=1)
 
-    train(*data[:-1], "steps=1", "init_from=outputs/timed", "name=further")
+    train(*data[:-1], "steps=1", "optimizer.warmup=1", "init_from=outputs/timed", "name=further")
     for group in ("model", "optimizer", "transforms"):
         assert config_of("further")[group] == config[group]
 
@@ -91,9 +91,9 @@ def test_a_timed_run_resumes_with_its_own_steps(drawn, train, own_module):
     )
     data = [*drawn("blobs", 8, (16, 16)), *POINTWISE, "+callbacks.stop._target_=stop_once.Stop"]
     train(*data, "minutes=0.03", "name=cut", status=130)
-    steps = config_of("cut")["steps"]
+    steps, warmup = config_of("cut")["steps"], config_of("cut")["optimizer"]["warmup"]
     assert "Continuing from step 1" in train(*data, "minutes=0.03", "name=cut")
-    train(*data, f"steps={steps}", "name=whole")
+    train(*data, f"steps={steps}", f"optimizer.warmup={warmup}", "name=whole")
     assert config_of("cut")["steps"] == steps
     torch.testing.assert_close(weights_of("cut"), weights_of("whole"), rtol=0, atol=0)
 
