@@ -2,6 +2,8 @@
 
 import os
 import socket
+import subprocess
+import sys
 import threading
 from contextlib import nullcontext
 from copy import deepcopy
@@ -37,6 +39,12 @@ def test_a_batch_script_without_srun_starts_its_own_ranks(slurm):
     slurm(STEP_NUM_TASKS=4)
     with pytest.raises(ConfigError, match="launcher started 4 processes"):
         launched_environment(Hardware(devices=2))
+
+
+def test_a_spawned_rank_starts_without_importing_lightning():
+    script = "import sys, seglab.training.distributed.spawning; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "pytorch_lightning" not in modules
 
 
 def test_a_task_uses_the_gpu_that_it_sees(slurm):

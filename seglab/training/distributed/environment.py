@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from pytorch_lightning.plugins.environments import SLURMEnvironment
-
 from seglab.core import slurm
 from seglab.core.errors import ConfigError
 from seglab.training.hardware import Hardware
@@ -85,6 +83,9 @@ def _from_torchrun() -> DistributedEnvironment | None:
 def _from_slurm() -> DistributedEnvironment | None:
     if (count := slurm.tasks_started()) == 1:
         return None
+    # Not at the top, so that a spawned rank imports Lightning inside `importing`, which is faster.
+    from pytorch_lightning.plugins.environments import SLURMEnvironment
+
     devices = max(count // slurm.number("STEP_NUM_NODES", slurm.number("NNODES", 1)), 1)
     hosts = os.getenv("SLURM_STEP_NODELIST") or os.getenv("SLURM_NODELIST") or "127.0.0.1"
     # Jobs and steps that share a machine need different ports.
