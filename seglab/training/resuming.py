@@ -81,6 +81,11 @@ def begin_attempt(folder: RunFolder, experiment: Experiment) -> Start | None:
             _check_finished_data(folder, experiment)
             return None
         last, kept = load_checkpoint(folder.last), {"select": folder.select}
+        if last.resume is None:
+            raise ConfigError(
+                f"{folder.last} holds no optimiser state, so the run cannot continue. To build on "
+                f"its weights, use another name and add init_from={folder.last}"
+            )
         changes += _continue_split(folder, last, data)
         reads_windows = recorded.get("reads_windows", _has_sampled_large_image(data))
     for change in changes:

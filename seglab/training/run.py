@@ -31,7 +31,6 @@ from seglab.training.recording import Recorder
 from seglab.training.resuming import Start, begin_attempt
 from seglab.training.settings import in_steps
 from seglab.training.signals import StopRequest
-from seglab.training.state import restore_task
 from seglab.training.time_budget import TimeBudget, steps_in_time
 
 log = logging.getLogger(__name__)
@@ -132,16 +131,21 @@ def class_weights(loss: Loss, data: DataModule) -> Tensor | None:
 
 
 def _build_task(experiment: Experiment, ranks: Ranks, start: Start) -> Task:
+    """Build a new run's task, or restore a resumed run's weights, EMA and loss parameters."""
     data, last, groups = experiment.data, start.last, start.record.val["group"]
     data.pin(start.record)
     data.reads_windows = start.reads_windows
     data.setup()
     steps = experiment.settings.total_steps(data.batches_per_epoch)
-    if not (last and last.resume):
+    if last is None:
         weights = ranks.share(class_weights(experiment.loss, data) if ranks.is_rank_zero else None)
-        return experiment.new_task(steps, weights, groups, fetch=ranks.is_rank_zero and not last)
+        return experiment.new_task(steps, weights, groups, fetch=ranks.is_rank_zero)
+    assert last.resume is not None
     steps, weights = last.resume.get("steps", steps), last.resume.get("class_weights")
-    restore_task(task := experiment.new_task(steps, weights, groups, fetch=False), last)
+    task = experiment.new_task(steps, weights, groups, fetch=False)
+    task.model.load_state_dict(last.resume["trained_weights"] or last.weights)
+    task.scored_model.load_state_dict(last.weights)
+    task.load_state_dict(last.resume.get("task_weights", {}), strict=False)
     return task
 
 

@@ -1,4 +1,4 @@
-"""Saving and restoring the task and Trainer state that a run needs to resume exactly."""
+"""The state of the task and the Trainer that a run needs to resume exactly."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from seglab.checkpoint.format import Checkpoint
 from seglab.tasks.base import Task
 
 log = logging.getLogger(__name__)
@@ -25,14 +24,6 @@ def task_state(task: Task) -> dict[str, Any]:
         "task_weights": own,
         "class_weights": own["criterion.weights"],
     }
-
-
-def restore_task(task: Task, last: Checkpoint) -> None:
-    """Load a checkpoint into a new task: model weights, EMA weights and loss parameters."""
-    assert last.resume is not None
-    task.model.load_state_dict(last.resume["trained_weights"] or last.weights)
-    task.scored_model.load_state_dict(last.weights)
-    task.load_state_dict(last.resume.get("task_weights", {}), strict=False)
 
 
 def trainer_state(trainer: Any) -> dict[str, Any]:

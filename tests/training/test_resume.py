@@ -109,6 +109,14 @@ def test_the_clock_saves_by_default(train, left, monkeypatch):
     assert left("a").checkpoint().step == 2
 
 
+def test_a_checkpoint_without_optimiser_state_is_not_resumed(train, left, monkeypatch):
+    monkeypatch.setenv("TINY_ACCIDENT", "0:train:6:SIGTERM")
+    train("name=a", status=STOPPED)
+    checkpoints = left("a").folder / "checkpoints"
+    shutil.copy(checkpoints / "best.ckpt", checkpoints / "last.ckpt")
+    assert "holds no optimiser state" in train("name=a", status=1)
+
+
 def test_a_finished_run_is_reported_and_left_alone(train, left):
     first = train("name=a")
     shutil.rmtree(left("a").folder / "checkpoints")
