@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import cast
 
 import torch
@@ -77,10 +78,7 @@ def train(experiment: Experiment, ranks: Ranks, fit: Callable[[Run], None]) -> R
         stack.callback(data.close)
         folder = start = paused = None
         if ranks.is_rank_zero:
-            path, root = settings.output_dir / (settings.name or "new"), data.dataset.root
-            refuse_output_in_dataset(path, data.dataset, data.splits.listed())
-            if root and root.resolve().is_relative_to(path.resolve()) and not is_run(path):
-                raise ConfigError(f"{path} holds the dataset, so give the run another name.")
+            _check_location(settings.output_dir / (settings.name or "new"), data)
             folder = stack.enter_context(claim_folder(settings.output_dir, settings.name))
             stack.enter_context(folder.logging(experiment.messages))
             experiment.config["name"] = folder.name
@@ -128,6 +126,13 @@ def class_weights(loss: Loss, data: DataModule) -> Tensor | None:
     source = data.source("train")
     counts = LabelStatistics(data.splits.index(source), source.positions).class_counts
     return torch.tensor(frequency_weights(counts, loss.frequency_power), dtype=torch.float32)
+
+
+def _check_location(folder: Path, data: DataModule) -> None:
+    refuse_output_in_dataset(folder, data.dataset, data.splits.listed())
+    root = data.dataset.root
+    if root and root.resolve().is_relative_to(folder.resolve()) and not is_run(folder):
+        raise ConfigError(f"{folder} holds the dataset, so give the run another name.")
 
 
 def _build_task(experiment: Experiment, ranks: Ranks, start: Start) -> Task:

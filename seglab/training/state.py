@@ -52,13 +52,14 @@ def restore_trainer(trainer: Any, state: dict[str, Any]) -> None:
         if "schedulers" not in state:  # Format 1 set the learning rate before each step, not after.
             group.update(lr=initial["lr"], initial_lr=initial["initial_lr"])
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-    for owner, saved in (
-        *zip(schedulers, state.get("schedulers", ()), strict=False),
-        (trainer.precision_plugin, state["precision"]),
-        *((each, state.get("callbacks", {}).get(each.state_key)) for each in trainer.callbacks),
-    ):
+    for scheduler, saved in zip(schedulers, state.get("schedulers", ()), strict=False):
         if saved:
-            owner.load_state_dict(saved)
+            scheduler.load_state_dict(saved)
+    if state["precision"]:  # Empty if the run began on hardware with no gradient scaler.
+        trainer.precision_plugin.load_state_dict(state["precision"])
+    for callback in trainer.callbacks:
+        if saved := state.get("callbacks", {}).get(callback.state_key):
+            callback.load_state_dict(saved)
     if state.get("task"):
         trainer.lightning_module.on_load_checkpoint(state["task"])
 

@@ -159,11 +159,7 @@ class StepControl(pl.callbacks.Checkpoint):
         run, step, recorder = self._run, trainer.global_step, self._recorder
         stepped = (batch_idx + 1) % self._accumulate == 0
         if stepped and run.time_budget and run.time_budget.end_step(step, self._ranks):
-            task.parts = replace(task.parts, steps=(steps := run.time_budget.steps))
-            trainer.fit_loop.epoch_loop.max_steps = steps
-            log.info("To end on time, the run now has steps=%d. Use that to repeat it.", steps)
-            if recorder:
-                recorder.record_total_steps()
+            self._set_total_steps(trainer, run.time_budget.steps)
         if step < run.last_step:
             self.training.look_ahead()
         ending = trainer.should_stop and step >= (trainer.min_steps or 0)
@@ -216,6 +212,13 @@ class StepControl(pl.callbacks.Checkpoint):
         if isinstance(limit, int) or limit != 1.0:
             scores = scores.with_protocol(limit_val_batches=limit, skipped_files=None)
         self._recorder.record_scores(scores, weights_of(task.scored_model))
+
+    def _set_total_steps(self, trainer: pl.Trainer, steps: int) -> None:
+        self._run.task.parts = replace(self._run.task.parts, steps=steps)
+        trainer.fit_loop.epoch_loop.max_steps = steps
+        log.info("To end on time, the run now has steps=%d. Use that to repeat it.", steps)
+        if self._recorder:
+            self._recorder.record_total_steps()
 
     def _validates(self, step: int) -> bool:
         """Whether to validate now. For a sweep's pause, this also thins out the val images."""
