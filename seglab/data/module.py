@@ -18,7 +18,7 @@ from seglab.data.collate import BatchFormat
 from seglab.data.coverage import Coverage
 from seglab.data.loader import EpochCounter, EpochLoader, Loader, SplitBatches
 from seglab.data.options import LoaderOptions
-from seglab.data.reader import LazyReader, SampleReader
+from seglab.data.reader import SampleReader
 from seglab.data.sampling import EvaluationPlan, Shard, TrainingPlan
 from seglab.data.worker_cache import readable_dataset
 from seglab.data.workers import Workers
@@ -151,7 +151,6 @@ class DataModule(LightningDataModule):
         return self._evaluation_loader(split, shard or Shard.current(), fill=fill)
 
     def training_plan(self, shard: Shard) -> TrainingPlan:
-        """Return the plan of which samples are in each training batch of a rank."""
         options, samples = self.options, len(self.source("train"))
         chances, visits = self._balanced_chances if options.balance_classes else None, None
         if self.coverage and options.sampler is None:
@@ -286,7 +285,8 @@ class DataModule(LightningDataModule):
         if size is None:
             side = math.isqrt(self._largest_image(split))
             largest = replace(pipeline.spec, size=(side, side) if side else None)
-            rows, size = rows if training else 1, replace(pipeline, spec=largest).output_size
+            size = replace(pipeline, spec=largest).output_size
+            rows = rows if training else 1
         pixels = rows * math.prod(size or ())
         return self.workers.fitted(pixels * (4 * self.dataset.input_channels + 8))
 
@@ -298,8 +298,8 @@ class DataModule(LightningDataModule):
         shard = Shard(shard.rank * stride, shard.count * stride)
         plan = EvaluationPlan(len(self.source(split)), rows, shard, **filling)
         is_large = not fixed_size and self._has_large_images(split)
-        lazy = self._feed(split, cached=False, lazily=True) if is_large else None
         feed = self._feed(split, cached=not is_large)
+        lazy = self._feed(split, cached=False, lazily=True) if is_large else None
         return Loader(feed, plan.batch_indices, range(plan.batches_per_epoch), lazy)
 
     def _feed(
@@ -314,13 +314,12 @@ class DataModule(LightningDataModule):
     def batch_maker(
         self, split: str, training: bool, cached: bool = False, lazily: bool = False
     ) -> BatchMaker:
-        """Return the `BatchMaker` that reads, transforms and collates a split's samples."""
         self._check_batch_format()
         pipeline = self.pipelines.train if training else self.pipelines.eval
         options = replace(self.options, force_worker_cache=False)
         restore = partial(readable_dataset, self.dataset, options)
-        reader, maker = (LazyReader, LazyBatchMaker) if lazily else (SampleReader, BatchMaker)
-        samples = reader(self.source(split), restore, self.coverage if training else None)
+        coverage = self.coverage if training else None
+        samples = SampleReader(self.source(split), restore, coverage, lazily)
         if cached and self.cache:
             root, limit = self.cache.root, self.cache.max_gb
             self._log_once(f"Decoded samples are cached in {root} (limit {limit:g} GB in all).")
@@ -329,6 +328,7 @@ class DataModule(LightningDataModule):
         seed, mixer = (self.seed, self.pipelines.batch) if training else (0, None)
         batch_format = replace(self.batch_format, with_affine=training and self.with_affine)
         skips = self.dataset.skip_unreadable
+        maker = LazyBatchMaker if lazily else BatchMaker
         return maker(samples, pipeline, self.labels, batch_format, skips, seed, training, mixer)
 
     def _log_once(self, message: str) -> None:

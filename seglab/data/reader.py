@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 
 from seglab.core.errors import DataError
 from seglab.core.sample import UNKNOWN_AFFINE, Box, Sample
@@ -26,18 +26,18 @@ NOT_IN_KEY = (
 """The dataset options left out of the cache key, as they do not change a decoded sample."""
 
 
+@dataclass
 class SampleReader:
-    """Reads the samples of one split. With `coverage`, it reads only a window of a large image.
+    """Reads the samples of one split. With `coverage`, it reads only a window of a large image."""
 
-    `restore` recreates the files that seglab generated or copied, if they are deleted in mid-run.
-    """
-
-    def __init__(
-        self, source: Source, restore: Callable[[], object], coverage: Coverage | None = None
-    ) -> None:
-        self.source, self._restore, self.coverage = source, restore, coverage
-        self._head: Pipeline | None = None
-        self._store: SampleStore | None = None
+    source: Source
+    restore: Callable[[], object]
+    """Recreates the files that seglab generated or copied, if they are deleted in mid-run."""
+    coverage: Coverage | None
+    lazily: bool
+    """Whether a large TIFF is returned as a `Raster`, which reads pixels only when it is sliced."""
+    _head: Pipeline | None = None
+    _store: SampleStore | None = None
 
     def use_cache(self, cache: Cache, dataset: DataSet, split: str, pipeline: Pipeline) -> Pipeline:
         """Cache samples after the leading fixed transforms of `pipeline`, and return the others.
@@ -74,11 +74,13 @@ class SampleReader:
                 if not was_missing and all(file.exists() for file in self.source.files(index)):
                     raise
             time.sleep(pause)
-            self._restore()
+            self.restore()
         return self._read(index, window)
 
     def _read(self, index: int, window: Box | None) -> Sample:
         source, mask = self.source, None
+        if self.lazily:
+            return source.lazily(index)
         if window is None:
             return self._cached(index, "sample", lambda: self._after_head(source[index]))
         if self.coverage and self.coverage.whole_masks[index]:
@@ -104,10 +106,3 @@ class SampleReader:
             sample = decode()
             self._verified[index] = is_reliable and self._store.put(key, sample, stamp)
         return sample
-
-
-class LazyReader(SampleReader):
-    """Returns a large TIFF as a `Raster`, which reads pixels only when it is sliced."""
-
-    def _read(self, index: int, window: Box | None) -> Sample:
-        return self.source.lazily(index)
