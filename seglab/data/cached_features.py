@@ -42,11 +42,11 @@ class TrainingFeatures:
         `features` is None if a transform moved pixels in a way that cannot be followed. The model
         then encodes the transformed images themselves.
         """
-        batch = dict(batch)
+        batch = batch | {"features": None}
         affines, vit = batch.pop("affine").numpy(), vit_branch(model)
-        if vit is None or not vit.is_frozen or np.isnan(affines).any():
-            return batch | {"features": None}
-        return batch | {"features": self._of(batch, affines, vit)}
+        if vit is not None and vit.is_frozen and not np.isnan(affines).any():
+            batch["features"] = self._of(batch, affines, vit)
+        return batch
 
     def _of(self, batch: Batch, affines: Array, vit: ViTBranch) -> CachedFeatures | None:
         found = [self._features(index, vit) for index in batch["index"].tolist()]
@@ -56,9 +56,8 @@ class TrainingFeatures:
         affines = np.stack([matrix for _, matrix in found]) @ affines
         if np.isnan(affines).any():  # Evaluation shows only a part of some image.
             return None
-        return cut_windows(
-            maps, affines, self._data.pipelines.copy_size or batch["image"].shape[2:]
-        )
+        size = self._data.pipelines.copy_size or batch["image"].shape[2:]
+        return cut_windows(maps, affines, size)
 
     def _features(self, index: int, vit: ViTBranch) -> tuple[Tensor, Array]:
         key, matrix = self._encoded.get(index, (b"", np.eye(3)))

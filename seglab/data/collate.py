@@ -74,10 +74,16 @@ class BatchBuilder:
 
     def build(self, samples: Iterable[tuple[Sample, int]], with_index: bool) -> Batch | None:
         """Collate samples that are paired with their indices. Return None if there are none."""
-        lists, truths, first = defaultdict[str, list[Any]](list), [], None
+        lists: dict[str, list[Any]] = defaultdict(list)
+        first = None
         target_of = self.batch_format.target_transform or self.labels.target_of
         for row, (sample, index) in enumerate(samples):
-            _check_same_shape(first := first or sample, sample)
+            first = first or sample
+            if sample.image.shape != first.image.shape:
+                raise ConfigError(
+                    f"One batch cannot hold {_described(first)} and {_described(sample)}. Add a "
+                    "transform that fixes the size, e.g. '+transforms.train.resize.size=[H,W]'."
+                )
             self._write_image(row, sample.image)
             if sample.mask is not None:
                 self._write_mask(row, sample.mask, sample.ignore_label)
@@ -87,18 +93,19 @@ class BatchBuilder:
             elif sample.image_info is not None:
                 lists["image_info"].append(sample.image_info)
             if sample.truth is not None and sample.placement is not None:
-                truths.append(sample.truth)
+                lists["truth"].append(sample.truth)
                 lists["placement"].append(sample.placement.to_array())
             if self.batch_format.with_affine:
                 lists["affine"].append(sample.affine)
-            if with_index or truths or self.batch_format.with_affine:
+            if with_index or "truth" in lists or self.batch_format.with_affine:
                 lists["index"].append(np.int64(index))
         if first is None:
             return None
         batch = {key: tensor[: row + 1] for key, tensor in self._tensors.items()}
         batch["image"] = batch["image"].permute(0, 3, 1, 2)
-        batch |= {key: torch.from_numpy(np.array(rows)) for key, rows in lists.items()}
-        return batch | {"truth": self._stacked(truths)} if truths else batch
+        for key, rows in lists.items():
+            batch[key] = self._stacked(rows) if key == "truth" else torch.from_numpy(np.array(rows))
+        return batch
 
     def _tensor(self, key: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if key not in self._tensors:
@@ -148,10 +155,5 @@ class BatchBuilder:
         return stack
 
 
-def _check_same_shape(*samples: Sample) -> None:
-    if samples[0].image.shape != samples[1].image.shape:
-        names = (f"'{each.id}' ({'x'.join(map(str, each.image.shape))})" for each in samples)
-        raise ConfigError(
-            f"One batch cannot hold {' and '.join(names)}. "
-            "Add a transform that fixes the size, e.g. '+transforms.train.resize.size=[H,W]'."
-        )
+def _described(sample: Sample) -> str:
+    return f"'{sample.id}' ({'x'.join(map(str, sample.image.shape))})"

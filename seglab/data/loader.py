@@ -78,7 +78,8 @@ class Loader:
         indexed_split: SplitBatches | None = None,
     ) -> None:
         self._split, self._indices, self._numbers = split, batch_indices, numbers
-        self._indexed_split, self.dataset = indexed_split, split.maker.samples.source
+        self._indexed_split = indexed_split or split
+        self.dataset = split.maker.samples.source
         self.seconds_waiting = 0.0
         """How long callers have waited for batches, over all iterations."""
 
@@ -99,7 +100,7 @@ class Loader:
 
     def compact(self) -> Loader:
         """Return a loader whose images and masks stay uint8, so that they reach a GPU sooner."""
-        return self._requesting(compact=True)
+        return self._requesting(self._split, compact=True)
 
     def repeating(self, count: int) -> Loader:
         """Return a loader that cycles through the first `count` batches."""
@@ -109,8 +110,7 @@ class Loader:
         """Return a loader of some `rows` of some batches, for one Cerebras input worker."""
         return Loader(self._split, lambda n: self._indices(n).part(rows), numbers)
 
-    def _requesting(self, split: SplitBatches | None = None, **flags: Any) -> Loader:
-        split = split or self._split
+    def _requesting(self, split: SplitBatches, **flags: Any) -> Loader:
         return Loader(split, lambda n: self._indices(n)._replace(**flags), self._numbers)
 
     def _pass(self) -> Iterator[Batch]:

@@ -164,8 +164,10 @@ class _Search:
             if first != second:
                 distances[first].setdefault(second, match.distance)
                 distances[second].setdefault(first, match.distance)
-                doubtful += [pair] if match.plausible else []
-                same_framing |= {first, second} if match.same_framing else set()
+                if match.plausible:
+                    doubtful.append(pair)
+                if match.same_framing:
+                    same_framing |= {first, second}
 
         def stands_out(pair: Pair) -> bool:
             ends = {certain[image] for image in pair}

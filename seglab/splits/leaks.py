@@ -42,14 +42,13 @@ class Leaks:
         if near_duplicates and 0 < count < len(hashes):
             pairs = altered_copies([train, scored], np.arange(count, len(hashes)))
             altered = [(a, b) for a, b in pairs if not _are_different(*locate(a), *locate(b))]
-        exact, near = (
-            components(len(hashes), identical),
-            components(len(hashes), identical, altered),
-        )
+        exact = components(len(hashes), identical)
+        near = components(len(hashes), identical, altered)
         self._train_sets, self._scored_sets = near[:count], near[count:]
-        twins, copies = ({n: at for at, n in enumerate(s[count:].tolist())} for s in (exact, near))
+        twin_in = {number: at for at, number in enumerate(exact[count:].tolist())}
+        copy_in = {number: at for at, number in enumerate(near[count:].tolist())}
         self.found = [
-            Leak(at, twins.get(exact[at], copies[near[at]]), exact[at] in twins)
+            Leak(at, twin_in.get(exact[at], copy_in[near[at]]), exact[at] in twin_in)
             for at in np.flatnonzero(np.isin(self._train_sets, self._scored_sets)).tolist()
         ]
 

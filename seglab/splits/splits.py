@@ -164,7 +164,8 @@ class Splits:
         copies, example = np.zeros(len(train), bool), ""
         for leaks in () if self.dataset.keep_copies else self._train_leaks():
             for sample, other, _ in leaks.found:
-                copies[sample], original = True, leaks.sources[1].name(other)
+                copies[sample] = True
+                original = leaks.sources[1].name(other)
                 example = example or f"{train.name(sample)} (a copy of {original})"
         if 0 < copies.sum() <= MOST_LEFT_OUT * len(train.whole):
             images = f"{counted(int(copies.sum()), 'image')}, such as {example}"
@@ -236,7 +237,6 @@ class Splits:
         return holdout
 
     def leaks_between(self, train: Source, scored: Source) -> Leaks:
-        """Find the images in `train` that are identical to, or near duplicates of, scored ones."""
         key = tuple((id(each.whole), each.positions.tobytes()) for each in (train, scored))
         if key not in self._leaks:
             first, second = (Relations(each, self.index(each)) for each in (train, scored))
