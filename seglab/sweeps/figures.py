@@ -44,10 +44,14 @@ Limits = tuple[float, float]
 @rc_context(STYLE)
 def score_figure(rankings: Sequence[Ranking]) -> Figure:
     """Plot each ranking's scores, one above the other. Panels of one metric share their scale."""
-    heights, draws = zip(*map(_choose_plot, rankings), strict=True)
+    # Stopped settings have no final score, so their curve or heat map shows the early scores.
+    early = [each.at_first_cut() for each in rankings if each.settings[-1].stopped_at]
+    plotted = [*rankings, *(each for each in early if _choose_plot(each)[1] is not _draw_list)]
+    heights, draws = zip(*map(_choose_plot, plotted), strict=True)
     figure, parts = _stacked(heights)
-    for part, draw, ranking in zip(parts, draws, rankings, strict=True):
-        rows = [row for each in rankings if each.metric == ranking.metric for row in each.rows]
+    for part, draw, ranking in zip(parts, draws, plotted, strict=True):
+        alike = early if ranking in early else rankings
+        rows = [row for each in alike if each.metric == ranking.metric for row in each.rows]
         caption = draw(part, ranking, _score_limits([row for row in rows if not row.stopped_at]))
         if ranking.fresh:
             caption += f" {tables.verdict(ranking)}"
@@ -154,13 +158,13 @@ def _draw_curve(part: SubFigure, ranking: Ranking, limits: Limits) -> str:
     return f"{_describe_spread(rows)} The dashed line is the baseline, {baseline}."
 
 
-def _draw_heat_map(part: SubFigure, ranking: Ranking, _: Limits) -> str:
+def _draw_heat_map(part: SubFigure, ranking: Ranking, limits: Limits) -> str:
     ((across, xs), (down, ys)), axes = _levels(ranking).items(), part.subplots()
     cells = {r: (xs.index(r.values[across]), ys.index(r.values[down])) for r in ranking.grid}
     scores = np.full((len(ys), len(xs)), np.nan)
     for row, (x, y) in cells.items():
         scores[y, x] = 100 * row.mean
-    image = axes.imshow(scores, "viridis", aspect="auto")
+    image = axes.imshow(scores, "viridis", aspect="auto", vmin=limits[0], vmax=limits[1])
     for row, (x, y) in cells.items():
         text = f"{100 * row.mean:.1f}" + ("" if row.std is None else f"\n± {100 * row.std:.1f}")
         colour = "white" if np.less(image.norm(scores[y, x]), 0.6) else "black"

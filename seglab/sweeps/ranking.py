@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 import statistics
@@ -138,6 +139,15 @@ class Ranking:
         self.swept = set().union(*(row.typed for row in settings))
         grid = [row for row in settings if row.typed == self.swept]
         self.grid = grid if {*grid, baseline} == {*settings} else []
+
+    def at_first_cut(self) -> Ranking:
+        """Rank the settings by their scores when a time budget first compared them all."""
+        jobs = [copy.copy(job) for row in self.settings for job in row.runs if job.record.pauses]
+        for job in jobs:
+            _, job.score = job.record.pauses[0]
+            job.metrics, job.stopped_at = {"metric": self.score_key}, 0
+        title = f"{self.metric} at the first cut, perhaps on only a part of val"
+        return Ranking(title, _settings(jobs, self.keys))
 
 
 def _baseline_order(row: Setting) -> tuple[Any, ...]:

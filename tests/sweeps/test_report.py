@@ -251,7 +251,26 @@ def test_a_time_budget_reports_the_gain_on_fresh_seeds_and_ranks_no_stopped_job(
     ]
     assert report.table[0]["mean"] == 0.8 and report.best == ["lr=2"]
     assert "it differs from the baseline by +1.00 points, which is within" in said(report)
-    assert labels(report.plot().axes[0].texts) == [" stopped at step 4"]
+    scores, _, early = report.plot().axes
+    assert labels(scores.texts) == [" stopped at step 4"]
+    np.testing.assert_allclose(early.lines[0].get_xydata(), [[1, 20], [2, 30], [3, 90]])
+
+
+def test_a_time_budget_over_two_keys_has_a_heat_map_of_its_first_cut(tmp_path):
+    write_job(tmp_path, {}, 0.5, baseline=True, pauses=[(4, 0.2)])
+    for magnitude, ops, score in [(15, 1, None), (15, 2, None), (5, 1, 0.9), (5, 2, None)]:
+        pauses = [(4, (magnitude + ops) / 100), *[(7, 0.8)] * (magnitude == 5)]
+        write_job(tmp_path, {"magnitude": str(magnitude), "ops": str(ops)}, score, pauses=pauses)
+    (image,) = (image for axes in seglab.report(tmp_path).plot().axes for image in axes.images)
+    np.testing.assert_allclose(image.get_array(), [[6, 16], [7, 17]])
+
+
+def test_heat_maps_of_one_metric_share_their_colours(tmp_path):
+    for number, (width, magnitude, ops) in enumerate(np.ndindex(2, 2, 2)):
+        config = {"dataset": {"line_width": width}, "magnitude": magnitude, "ops": ops}
+        write_run(tmp_path, f"run{number}", number / 10, **config)
+    first, second = (image for axes in seglab.report(tmp_path).plot().axes for image in axes.images)
+    assert first.get_clim() == second.get_clim()
 
 
 def test_a_winner_that_fresh_seeds_refute_gives_way_to_the_baseline(tmp_path):
