@@ -93,6 +93,8 @@ def construct(target: Callable[..., Built], options: Any, key: str, /, **provide
 
     `provided` holds further arguments, which are not checked. `key` is for error messages.
     """
+    if not isinstance(options, Mapping):
+        raise ConfigError(f"{key}={options} is not valid: it is a section. Set {key}.KEY=VALUE.")
     given = {name: value for name, value in plain(options).items() if name not in provided}
     check_keys(target, given, key)
     for name, parameter in inspect.signature(target).parameters.items():

@@ -73,6 +73,7 @@ def test_a_failed_job_spares_the_others_and_shows_in_the_status(seglab_cli, tiny
         (["seed=0,1", "hydra/launcher=submitit_slurm", "hardware.nodes=2"], "launcher.nodes=2"),
         (["seed=range(1000000000)"], "at most 10,000 jobs"),
         (["optimizer.lr=interval(0.1,1)"], "hydra/sweeper=optuna"),
+        (["sweep=10", "batch_size=2,4"], "Set sweep.KEY=VALUE"),
         (["sweep.minutes=0", "batch_size=2,4"], "should be a number above 0"),
         (["sweep.minutes=5", "seed=0,1"], "needs settings to compare"),
         (["sweep.minutes=5", "steps=2,4"], "steps cannot be swept"),
