@@ -29,7 +29,6 @@ class Row(NamedTuple):
 
 
 def main(arguments: list[str]) -> None:
-    """Run `seglab cache [list|clear] [ID ...]`."""
     words = [re.sub(r"^cache\.dir=", "--dir=", word) for word in arguments]
     parser = argparse.ArgumentParser(prog="seglab cache", description=__doc__)
     parser.add_argument("action", nargs="?", choices=["list", "clear"], default="list")

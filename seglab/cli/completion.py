@@ -52,7 +52,6 @@ PLAIN_ARGUMENTS = {"cache": ["list", "clear"], "completion": list(SCRIPTS)}
 
 
 def main(arguments: list[str]) -> None:
-    """Run `seglab completion [bash|zsh]`."""
     parser = argparse.ArgumentParser(
         prog="seglab completion",
         description=__doc__,

@@ -54,7 +54,8 @@ def print_help(hydra: Hydra, command: str, config: DictConfig) -> None:
         chosen = config.hydra.runtime.choices[group]
         options = hydra.config_loader.get_group_options(group)
         groups.append((group, ", ".join(f"{x}*" if x == chosen else x for x in options)))
-    shared, given = "The keys of `seglab train --help` work here too.\n", "[GROUP=OPTION ...]"
+    shared = "" if command == "train" else "The keys of `seglab train --help` work here too.\n"
+    given = "[GROUP=OPTION ...]"
     if command in CHECKPOINT_COMMANDS:
         shared = "The dataset, transforms, tiling and model come from the checkpoint.\n"
         given = "checkpoint=FILE"
@@ -64,7 +65,7 @@ def print_help(hydra: Hydra, command: str, config: DictConfig) -> None:
         f"Keys, with their defaults:\n{_table(keys)}",
         f"Examples:\n{examples}",
         f"Groups, with * on the option in use:\n{_table(groups)}",
-        f"{shared * (command != 'train')}To see every key: seglab {command} {given} --cfg job",
+        f"{shared}To see every key: seglab {command} {given} --cfg job",
     ]
     print_line("\n\n".join(sections))
 

@@ -60,12 +60,10 @@ def build_dataset(config: DictConfig, preset: Preset | None = None) -> DataSet:
 
 
 def auto_options(config: DictConfig) -> list[str]:
-    """Return the names of the dataset's pixel options, such as `channels`, that are `auto`."""
     return [key for key in LEARNED_OPTIONS if config.dataset.get(key) == AUTO]
 
 
 def pixel_options(dataset: DataSet) -> dict[str, Any]:
-    """Return the dataset options that say how pixels are read, such as `channels`, by name."""
     return {key: getattr(dataset, key) for key in LEARNED_OPTIONS if hasattr(dataset, key)}
 
 

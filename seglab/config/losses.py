@@ -30,8 +30,8 @@ FOR_LOGITS: dict[Any, str] = {
 
 
 def build_loss(node: dict[str, Any]) -> Loss:
-    """Build the loss that the `loss` config describes."""
-    (target, options), form = split_target(node, "loss"), mask_format(node)
+    target, options = split_target(node, "loss")
+    form = mask_format(node)
     if inspect.isclass(target) and issubclass(target, Loss):
         return construct(target, {**options, "mask_format": form}, "loss")
     options.pop("mask_format", None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from seglab.checkpoint.format import Checkpoint
+from seglab.checkpoint.trust import leaves
 from seglab.config.build import TARGET, check_keys, construct, convert, import_target, plain
 from seglab.core.errors import ConfigError, SeglabError
 from seglab.core.sample import Size
@@ -109,8 +110,8 @@ def restore_model(checkpoint: Checkpoint, trusted: bool = False) -> nn.Module:
     Unless it is `trusted`, the checkpoint's config may instantiate only `nn.Module` subclasses.
     """
     node, kind = checkpoint.config["model"], checkpoint.task_kind
-    for path in () if trusted else _targets_in(node):
-        if not _is_module_class(import_target(path, "The checkpoint's model")):
+    for key, path in () if trusted else leaves(node, ()):
+        if TARGET in key and not _is_module_class(import_target(path, "The checkpoint's model")):
             raise ConfigError(
                 f"The checkpoint's model: '{path}' must be a subclass of torch.nn.Module, "
                 "unless you add trust=true."
@@ -196,7 +197,8 @@ def _arguments(
 
     If `download` is false, arguments that would download pretrained weights are switched off.
     """
-    names, defaults = set(parameters := inspect.signature(target).parameters), {}
+    parameters = inspect.signature(target).parameters
+    names, defaults = set(parameters), {}
     off: Options = dict(NO_DOWNLOAD)
     if not inspect.isclass(target):  # A class's `weights` and `**kwargs` could mean anything.
         off["weights"] = None
@@ -263,14 +265,6 @@ def _call_transformers(target: Target, options: Options, key: str) -> Any:
         return target(*name_first, **options)
     except (ValueError, TypeError) as error:
         raise ConfigError(f"{key}: {first_line(error)}") from error
-
-
-def _targets_in(node: Any) -> Iterator[str]:
-    if isinstance(node, Mapping) and TARGET in node:
-        yield str(node[TARGET])
-    if isinstance(node, Mapping | list | tuple):
-        for item in node.values() if isinstance(node, Mapping) else node:
-            yield from _targets_in(item)
 
 
 def _is_module_class(target: Any) -> bool:

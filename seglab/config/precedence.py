@@ -62,9 +62,8 @@ class LayeredConfigLoader(SavedConfigLoader):
         kept = [str(each.input_line) for each in self._parsed]
         config = super().load_configuration(config_name, kept, *more, **options)
         if left_out:
-            config.hydra.overrides.task = [
-                x.input_line for x in parsed if not x.is_hydra_override()
-            ]
+            task = [each.input_line for each in parsed if not each.is_hydra_override()]
+            config.hydra.overrides.task = task
         if "auto" not in config:
             return config
         for each in self._parsed:

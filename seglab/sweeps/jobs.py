@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -109,11 +109,17 @@ def varied_keys(jobs: Sequence[Job]) -> list[str]:
     """
     typed = dict.fromkeys(key for job in jobs for key in job.record.overrides)
     keys = [k for k in typed if k not in (*REPEATS, "name", "output_dir") and _varies(k, jobs)]
-    alike: dict[tuple[Any, ...], list[Job]] = {}
-    for job in jobs:  # An option that only a newer release has does not tell two jobs apart.
-        alike.setdefault((job.formats, *map(job.value, keys)), []).append(job)
+    # An option that only a newer release has does not tell two jobs apart.
+    alike = grouped(jobs, lambda job: [job.formats, *map(job.value, keys)])
     others = dict.fromkeys(key for job in jobs for key in job.settings if key not in REPEATS)
-    return keys + [key for key in others if any(_varies(key, group) for group in alike.values())]
+    return keys + [key for key in others if any(_varies(key, group) for group in alike)]
+
+
+def grouped(jobs: Sequence[Job], key: Callable[[Job], Any]) -> list[list[Job]]:
+    groups: dict[str, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(json.dumps(key(job), sort_keys=True, default=str), []).append(job)
+    return list(groups.values())
 
 
 def _varies(key: str, jobs: Sequence[Job]) -> bool:

@@ -180,13 +180,10 @@ def _is_default(setting: list[str], swept: list[str]) -> bool:
 
 
 def _is_same_run(first: DictConfig, second: DictConfig) -> bool:
-    same = result_settings(plain(first)) == result_settings(plain(second))
-    if not (same and first.auto):
-        return same
-    with quiet(
-        "seglab"
-    ):  # A default that was typed is not autotuned, so the runs may still differ.
-        first, second = training_data(first)[0], training_data(second)[0]
+    # A default that was typed is not autotuned, so equal configs may still give different runs.
+    if first.auto and result_settings(plain(first)) == result_settings(plain(second)):
+        with quiet("seglab"):
+            first, second = training_data(first)[0], training_data(second)[0]
     return result_settings(plain(first)) == result_settings(plain(second))
 
 

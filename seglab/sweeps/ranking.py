@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import copy
-import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from scipy.special import stdtrit
 
 from seglab.core.formatting import counted
 from seglab.metrics.scores import TITLES, labelled_pixels
-from seglab.sweeps.jobs import Job
+from seglab.sweeps.jobs import Job, grouped
 
 CONFIDENCE = 0.95
 SAME_GROUND_TRUTH = frozenset(
@@ -164,18 +163,18 @@ def rank(jobs: Sequence[Job], keys: Sequence[str]) -> list[Ranking]:
     """
     finished = [job for job in jobs if job.score is not None]
     # With equal options, a different fingerprint means that the files changed between the jobs.
-    alike = _grouped(finished, lambda job: job.section("dataset") | {"fold": None})
+    alike = grouped(finished, lambda job: job.section("dataset") | {"fold": None})
     changed = any(len({job.data.get("fingerprint") for job in each}) > 1 for each in alike)
     known = [
         {name.partition(".")[0] for job in release for name in job.section("dataset")}
-        for release in _grouped(jobs, lambda job: job.formats)
+        for release in grouped(jobs, lambda job: job.formats)
     ]  # An option that only some of seglab's releases have does not tell two jobs apart.
     ignored = SAME_GROUND_TRUTH | (set.union(*known) - set.intersection(*known))
 
     def ground_truth(job: Job) -> dict[str, Any]:
         return _protocol(job, keys, changed) | _val_data(job, ignored)
 
-    groups, rankings = _grouped(finished, ground_truth), []
+    groups, rankings = grouped(finished, ground_truth), []
     truths = [ground_truth(group[0]) for group in groups]
     for group, truth in zip(groups, truths, strict=True):
         val_data = _val_data(group[0], ignored)
@@ -247,15 +246,8 @@ def _settings(jobs: Sequence[Job], keys: Sequence[str]) -> list[Setting]:
     def order(row: Setting) -> tuple[float, ...]:
         return -(row.stopped_at or math.inf), not row.complete, row.trained_on, -row.mean
 
-    rows = (Setting(group, keys, network(group[0])) for group in _grouped(jobs, identity))
+    rows = (Setting(group, keys, network(group[0])) for group in grouped(jobs, identity))
     return sorted(rows, key=order)
-
-
-def _grouped(jobs: Iterable[Job], key: Callable[[Job], Any]) -> list[list[Job]]:
-    groups = defaultdict(list)
-    for job in jobs:
-        groups[json.dumps(key(job), sort_keys=True, default=str)].append(job)
-    return list(groups.values())
 
 
 def _known_mean(values: Iterable[float | None]) -> float | None:

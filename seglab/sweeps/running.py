@@ -53,7 +53,8 @@ def sweep(*overrides: str, config_dir: str | Path | None = None) -> SweepReport:
     with show_messages(), hydra_session(config_dir) as hydra:
         words = [*HYDRA_SETTINGS, *map(respell, overrides)]
         plan = Plan(hydra, "train", compose_in(hydra, "train", words, RunMode.MULTIRUN))
-        (running := (TimedSweep if plan.minutes else Sweep)(plan, context)).run()
+        running = TimedSweep(plan, context) if plan.minutes else Sweep(plan, context)
+        running.run()
     comparison = report(running.folder)
     comparison.save(running.folder)
     return comparison
@@ -61,7 +62,8 @@ def sweep(*overrides: str, config_dir: str | Path | None = None) -> SweepReport:
 
 def run_sweep(plan: Plan, context: CommandContext) -> None:
     """Run a sweep for the command line, print its report, and raise if a job did not finish."""
-    (running := (TimedSweep if plan.minutes else Sweep)(plan, context)).run()
+    running = TimedSweep(plan, context) if plan.minutes else Sweep(plan, context)
+    running.run()
     show_report(running.folder)
     jobs = [job for job in find_jobs(running.folder) if job.record.attempt == running.attempt]
     if failed := sum(job.record.error is not None for job in jobs):
@@ -87,7 +89,6 @@ class Sweep:
         self._callbacks = Callbacks(self._config)
 
     def run(self) -> None:
-        """Run every job that has not finished yet."""
         log.info("Sweeping in %s. To continue after a stop: %s", self.folder, self.command)
         name = self.plan.config_name
         try:
