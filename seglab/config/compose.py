@@ -97,14 +97,20 @@ def compose_in(
         if "transforms=null" in overrides:
             raise ConfigError("For no augmentation, use transforms=none, not null.") from None
         raise ConfigError(_explain(error, hydra, keys_given)) from None
-    # An override such as `+typo=1` adds a key that nothing uses. A nested one fails when built.
+    _refuse_unused_additions(config, overrides, keys_given)
+    return config
+
+
+def _refuse_unused_additions(
+    config: DictConfig, overrides: Sequence[str], keys_given: Callable[..., list[str]]
+) -> None:
+    """Refuse a top-level key such as `+typo=1`. A mistyped nested key fails when it is built."""
     added = {key_of(word).partition(".")[0] for word in overrides if word.startswith("+")}
     if added := (added & set(config)) - {*config.hydra.runtime.choices, "hydra"}:
         known = keys_given(lambda key: key.partition(".")[0] not in added)
         for root in sorted(added.difference(known)):
             if not re.search(rf"\$\{{\.*{re.escape(root)}\b", str(config)):
                 raise ConfigError(f"Nothing reads the added key {root}. {_key_hint(root, known)}")
-    return config
 
 
 def parse_overrides(overrides: Sequence[str], allow_sweeps: bool = True) -> list[Override]:
