@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 
 from seglab.api.preparation import choose_length, choose_settings, index_dataset
 from seglab.autotune.choices import Choice, values_of
-from seglab.config.build import build
+from seglab.config.build import build, convert, plain
 from seglab.config.cerebras import build_cluster_config, with_absolute_root
 from seglab.config.compose import compose, for_another_process
 from seglab.config.data import assemble_datamodule, open_splits
@@ -101,7 +101,8 @@ def _compose(
 
 def train_config(config: DictConfig, context: CommandContext) -> Result:
     """Train from a composed config. `trainer.fast_dev_run` runs a few steps and saves nothing."""
-    if context.sweep is None and any(config.get("sweep", {}).values()):
+    sweep_options = convert(plain(config.get("sweep", {})), dict, "sweep")
+    if context.sweep is None and any(sweep_options.values()):
         raise ConfigError(
             "sweep.minutes and sweep.ablate are for a sweep: add -m, or call seglab.sweep."
         )

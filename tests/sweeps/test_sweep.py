@@ -229,6 +229,7 @@ def test_an_ablation_from_python_prints_a_line_a_job_and_returns_the_report(tiny
 
 def test_the_options_of_a_sweep_need_a_sweep(seglab_cli):
     assert "add -m" in seglab_cli("train", "sweep.minutes=5").output
+    assert "sweep=5 is not valid" in seglab_cli("train", "sweep=5").output
 
 
 @pytest.mark.parametrize(
