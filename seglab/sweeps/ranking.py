@@ -127,7 +127,7 @@ class Ranking:
         self.fresh: list[Setting] = []
         self.winner = best
         if rival and baseline.identity in fresh:
-            self.fresh = [fresh[rival.identity], fresh[baseline.identity]]
+            self.fresh = _on_shared_seeds(fresh[rival.identity], fresh[baseline.identity])
             self.gains |= differences(self.fresh[:1], self.fresh[1], self.fresh)
             gain, margin = self.gains[self.fresh[0]]
             if margin is not None and abs(gain) > margin:  # Fresh seeds overrule the ranking.
@@ -147,6 +147,13 @@ class Ranking:
             job.metrics, job.stopped_at = {"metric": self.score_key}, 0
         title = f"{self.metric} at the first cut, perhaps on only a part of val"
         return Ranking(title, _settings(jobs, self.keys))
+
+
+def _on_shared_seeds(*rows: Setting) -> list[Setting]:
+    """Leave out a seed that only one row had time for, as its luck would count as a gain."""
+    shared = set.intersection(*({job.seed for job in row.runs} for row in rows))
+    kept = {row: [job for job in row.runs if job.seed in shared] or row.runs for row in rows}
+    return [Setting(jobs, list(row.values), row.network) for row, jobs in kept.items()]
 
 
 def _baseline_order(row: Setting) -> tuple[Any, ...]:

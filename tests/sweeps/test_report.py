@@ -244,6 +244,7 @@ def test_a_time_budget_reports_the_gain_on_fresh_seeds_and_ranks_no_stopped_job(
     for seed, scores in [(1, (0.50, 0.53)), (2, (0.52, 0.51))]:
         for lr, score in zip("12", scores, strict=True):
             write_job(tmp_path, {"lr": lr}, score, seed, baseline=lr == "1", confirmation=True)
+    write_job(tmp_path, {"lr": "1"}, 0.9, seed=3, baseline=True, confirmation=True)  # No pair.
     report = seglab.report(tmp_path)
     assert [(row["lr"], row["rank"], row["status"]) for row in report.table] == [
         *[("2", 1, "Finished"), ("1", 2, "Finished"), ("3", None, "Stopped at step 4")],
