@@ -52,6 +52,8 @@ def score_figure(rankings: Sequence[Ranking]) -> Figure:
     for part, draw, ranking in zip(parts, draws, plotted, strict=True):
         alike = early if ranking in early else rankings
         rows = [row for each in alike if each.metric == ranking.metric for row in each.rows]
+        if _draw_list not in draws:  # Only a list shows the runs on fresh seeds.
+            rows = [row for row in rows if not row.is_fresh] or rows
         caption = draw(part, ranking, _score_limits([row for row in rows if not row.stopped_at]))
         if ranking.fresh:
             caption += f" {tables.verdict(ranking)}"
