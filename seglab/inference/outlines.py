@@ -1,4 +1,4 @@
-"""A mask's objects: their measurements, and outlines to edit in the formats of labelme and COCO."""
+"""Turning a mask into polygons that people can edit, in the formats of labelme and COCO."""
 
 import json
 import os
@@ -13,31 +13,13 @@ import numpy as np
 from seglab.core.sample import Array
 from seglab.datasets.common.annotation_listing import IGNORED
 from seglab.datasets.common.annotation_mark import MARK_FIELD, marked
+from seglab.inference.objects import class_boxes
 from seglab.labels import LabelScheme
 
 TOLERANCE, MOST_TOLERANCE = 0.04, 2.0
 """How far a simplified outline may stray: a share of area over perimeter, up to some pixels."""
 ANCHORS_TRIED = 4096
 """How many vertices are searched for the end of the cut to a hole. This keeps the time linear."""
-
-
-def class_boxes(mask: Array) -> Iterator[tuple[int, tuple[slice, slice]]]:
-    """Yield 0 with the whole mask's slices, then each other value in it with its bounding box."""
-    from scipy.ndimage import find_objects
-
-    boxes = [(slice(0, None), slice(0, None)), *find_objects(mask)]
-    return ((value, box) for value, box in enumerate(boxes) if box)
-
-
-def measure_objects(mask: Array, label: int) -> Array:
-    """Measure each object of a class, ordered by top edge. Pixels that touch at a corner connect.
-
-    Returns a row for each object: pixels, centroid x and y, and left, top, width and height.
-    """
-    inside = np.equal(mask, label, order="C").view(np.uint8)
-    _, _, stats, centres = cv2.connectedComponentsWithStats(inside, connectivity=8)
-    table = np.hstack([stats[:, 4:], centres, stats[:, :4]])[1:]
-    return table[np.lexsort(table[:, 3:5].T)]
 
 
 def shape_names(labels: LabelScheme) -> list[str]:

@@ -19,7 +19,7 @@ from shapely.ops import orient
 from seglab.core.errors import DataError
 from seglab.core.sample import Array
 from seglab.inference.georeference import Georeference, Projection
-from seglab.inference.outlines import class_boxes
+from seglab.inference.objects import class_boxes
 from seglab.labels import LabelScheme, is_background_name
 
 LONGEST_EDGE = 32

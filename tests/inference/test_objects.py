@@ -1,6 +1,7 @@
 """`predict objects=true`, against scipy's labelling of the whole mask."""
 
 import csv
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from scipy import ndimage
 
 import seglab
 from seglab.core.errors import ConfigError
-from seglab.inference.outlines import measure_objects
+from seglab.inference import objects
 
 
 def table(name):
@@ -28,16 +29,28 @@ def scene():
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_objects_are_those_that_scipy_finds(seed):
+def test_objects_that_cross_strips_are_those_of_the_whole_mask(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     size, share = rng.integers(1, 60, 2), rng.choice([0, 0.1, 0.4, 0.5, 1])
     mask = np.where(rng.random(size) < share, 300, rng.integers(2, size=size)).astype(np.uint16)
+    monkeypatch.setattr(objects, "PIXELS_IN_A_STRIP", int(rng.integers(1, 400)))
     numbered, expected = ndimage.label(mask == 300, np.ones((3, 3)))[0], []
     for number, (rows, columns) in enumerate(ndimage.find_objects(numbered), start=1):
         ys, xs = np.nonzero(numbered == number)
         box = columns.start, rows.start, columns.stop - columns.start, rows.stop - rows.start
         expected.append([len(xs), xs.mean(), ys.mean(), *box])
-    assert sorted(measure_objects(mask, 300).tolist()) == sorted(expected)
+    assert sorted(objects.measure_objects(mask, 300).tolist()) == sorted(expected)
+
+
+def test_a_large_mask_is_measured_in_less_memory_than_it_takes(monkeypatch):
+    monkeypatch.setattr(objects, "PIXELS_IN_A_STRIP", 2**16)
+    mask = np.zeros((2000, 2000), np.uint8)
+    mask[:, ::100] = 1
+    objects.measure_objects(mask[:1], 1)  # This imports what it needs.
+    tracemalloc.start()
+    found, peak = objects.measure_objects(mask, 1), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found[:, 0].tolist() == [2000] * 20 and peak < mask.nbytes / 2
 
 
 def test_each_object_has_a_row_and_each_image_a_count(seglab_cli, brightest_channel):

@@ -28,7 +28,8 @@ from seglab.datasets.labelme import has_labels_beside
 from seglab.drawing import overlay
 from seglab.inference import georeference as geo
 from seglab.inference.georeference import GEO_EXTRA, Area, Georeference, has_rasterio
-from seglab.inference.outlines import as_labelme, measure_objects, shape_names, write_coco
+from seglab.inference.objects import measure_objects
+from seglab.inference.outlines import as_labelme, shape_names, write_coco
 from seglab.inference.predict import (
     AREAS,
     CLASS_LIST,
