@@ -161,6 +161,9 @@ def _samples_to_score(
     )
     if options.split != "train" and not all(certain for _, certain in found):
         chosen.protocol["unverified"] = True
+    is_predicted = data.splits.index(chosen.source).raw_records.samples["predicted_mask"]
+    if count := int(is_predicted[chosen.source.positions].sum()):
+        chosen.protocol["predicted_masks"] = count
     return data, chosen
 
 

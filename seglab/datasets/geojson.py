@@ -5,6 +5,7 @@ import itertools
 import json
 import posixpath
 import re
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -24,6 +25,7 @@ from seglab.datasets.common import annotation_listing as listing
 from seglab.datasets.common.annotation_canvas import Canvas, Runs, check_outline, pixels_of_runs
 from seglab.datasets.common.annotation_files import has_keys, parsing
 from seglab.datasets.common.annotation_listing import Entry, Listing, Shape, split_of_image
+from seglab.datasets.common.annotation_mark import MARK_FIELD
 from seglab.datasets.common.annotation_reader import AnnotatedData
 from seglab.datasets.common.format_detection import Candidate, DataFolder
 from seglab.sources.images import Blob
@@ -82,7 +84,9 @@ class GeoJson(AnnotatedData):
         for image, found in hits.items():
             shapes = [s._replace(label=s.label or default[f]) for f in found for s in found[f]]
             record = json.dumps([*sizes[image], shapes], default=np.ndarray.tolist)
-            entries[image] = Entry(image, listing.content_of(shapes), "\n".join(found), record)
+            is_prediction = any(layers[file].is_prediction for file in found)
+            content = "predicted" if is_prediction else listing.content_of(shapes)
+            entries[image] = Entry(image, content, "\n".join(found), record)
             labels.update(shape.label for shape in shapes)
         used = {file for found in hits.values() for file in found if found[file]}
         detail = "has no shape that lies on an image"
@@ -127,8 +131,10 @@ class Layer:
 
     def __init__(self, path: Path, label_column: str | None, crs: str | None) -> None:
         with parsing(path, "GeoJSON"):
-            content = json.loads(path.read_bytes())
+            content = json.loads(data := path.read_bytes())
             content = {"features": content} if isinstance(content, list) else content
+            mark = content.get(MARK_FIELD)  # `predict` writes a checksum after the last feature.
+            self.is_prediction = mark is not None and mark == zlib.crc32(data.rpartition(b"\n]")[0])
             features = [each for each in content.get("features", [content]) if each["geometry"]]
             self.rows = [each.get("properties") or {} for each in features]
             titles = {key.lower(): key for row in self.rows for key in row}

@@ -5,6 +5,7 @@ Importing this module needs rasterio and shapely, which come with the optional `
 
 import itertools
 import json
+import zlib
 from collections.abc import Iterator
 from typing import IO
 
@@ -18,6 +19,7 @@ from shapely.ops import orient
 
 from seglab.core.errors import DataError
 from seglab.core.sample import Array
+from seglab.datasets.common.annotation_mark import MARK_FIELD
 from seglab.inference.georeference import Georeference, Projection
 from seglab.inference.objects import class_boxes
 from seglab.labels import LabelScheme, is_background_name
@@ -28,6 +30,7 @@ LONGEST_EDGE = 32
 Longer edges are subdivided, because a straight line on a map is a curve in those coordinates.
 """
 DECIMALS = 9
+HEADER = b'{"type":"FeatureCollection","features":['
 POLYGONS_AT_ONCE = 2048
 EDGES_IN_A_BAND = 2**19
 """A mask is traced in bands of rows. Each band has about this many vertical boundary segments.
@@ -44,13 +47,14 @@ def write_geojson(
 
     Returns True if the coordinates are longitude and latitude. If the image's coordinate system
     cannot be located on Earth, its map coordinates are written instead. If the image has no
-    georeference, pixel coordinates are written.
+    georeference, pixel coordinates are written. The file ends with a checksum of its features, by
+    which `dataset=geojson` recognises an unchanged prediction.
     """
     projection = Projection(georeference) if georeference else None
     centre = np.array([mask.shape[::-1]]) / 2
     on_earth = projection is not None and projection.to_degrees(centre) is not None
-    file.write(b'{"type":"FeatureCollection","features":[')
-    separator = "\n"
+    file.write(HEADER)
+    separator, checksum = "\n", zlib.crc32(HEADER)
     for label, polygons in regions(mask, labels):
         sizes = shapely.area(polygons)
         if projection and on_earth:
@@ -64,9 +68,10 @@ def write_geojson(
             properties = {"class": labels.names[label], "label": label, "pixels": round(pixels)}
             text = json.dumps(properties, separators=(",", ":"))
             feature = f'{{"type":"Feature","properties":{text},"geometry":{geometry}}}'
-            file.write(f"{separator}{feature}".encode())
-            separator = ",\n"
-    file.write(b"\n]}\n")
+            line = f"{separator}{feature}".encode()
+            file.write(line)
+            separator, checksum = ",\n", zlib.crc32(line, checksum)
+    file.write(f'\n],"{MARK_FIELD}":{checksum}}}\n'.encode())
     return on_earth
 
 

@@ -31,6 +31,7 @@ PROTOCOL_NOTES = {
     "skipped_files": "Unreadable, and left out: {:,}.",
     "left_out_as_trained_on": "Left out, as the model was trained on them: {:,}.",
     "trained_on": "Not a held-out score: the model was trained on {:,} of these, or on copies.",
+    "predicted_masks": "Not a true score: the labels of {:,} of these are unchanged predictions.",
     "limit_val_batches": "Only a part of the split was scored: trainer.limit_val_batches={}.",
     "unverified": "The checkpoint cannot tell whether it was trained on these.",
 }

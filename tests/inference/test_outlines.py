@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from pycocotools.coco import COCO
 
 import seglab
-from seglab.core.errors import ConfigError
+from seglab.core.errors import ConfigError, DataError
 from seglab.datasets.common.annotation_mark import is_unchanged
 from seglab.datasets.labelme import Labelme
 from seglab.inference import outlines
@@ -182,6 +182,36 @@ def test_seglab_reads_only_the_corrected_prediction_and_predicts_beside_it_again
     if form == "labelme":
         predict("format=labelme", "overwrite=true", *data)
         assert json.loads(file.read_text()) == content
+
+
+def scored_on(checkpoint, *data):
+    return seglab.evaluate(checkpoint, *data, "split=train", "include_trained=true", "worst=1")
+
+
+def test_unchanged_polygons_are_never_scored(predict, brightest_channel, form):
+    predict(f"format={form}")
+    place = ["dataset.root=out", "dataset.images=../in"] if form == "coco" else ["dataset.root=."]
+    with pytest.raises(DataError, match="only unchanged predictions"):
+        scored_on(brightest_channel.checkpoint, f"dataset={form}", *place)
+
+
+def test_geojson_is_scored_only_once_it_is_changed(predict, brightest_channel):
+    predict("input=in/b.png", "polygons=true")
+    data = "dataset=geojson", "dataset.root=.", "dataset.images=in", "dataset.unlabelled=skip"
+    with pytest.raises(DataError, match="only unchanged predictions"):
+        scored_on(brightest_channel.checkpoint, *data)
+    file = Path("out/polygons/b.geojson")
+    file.write_text(file.read_text().replace('"leaf"', '"spot"', 1))
+    assert scored_on(brightest_channel.checkpoint, *data).metrics["samples"] == 1
+
+
+def test_a_score_on_unchanged_masks_says_so(predict, brightest_channel, capsys):
+    predict()
+    Image.fromarray(blobs(2)).save("out/masks/b.png")
+    data = "dataset.root=.", "dataset.images=in", "dataset.masks=out/masks"
+    result = scored_on(brightest_channel.checkpoint, *data)
+    assert result.metrics["protocol"]["predicted_masks"] == 2
+    assert "Not a true score" in capsys.readouterr().out
 
 
 def accept(*files):
