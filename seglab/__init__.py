@@ -6,34 +6,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from seglab.api.evaluation import evaluate
-    from seglab.api.inference import load, predict
-    from seglab.api.inspection import check, datamodule, explore, preview
-    from seglab.api.suggestions import suggest
-    from seglab.api.training import train
-    from seglab.config.compose import compose
-    from seglab.config.pipelines import create_transform
-    from seglab.sweeps.report import report
-    from seglab.sweeps.running import sweep
+    from seglab.api.evaluation import evaluate as evaluate
+    from seglab.api.inference import load as load
+    from seglab.api.inference import predict as predict
+    from seglab.api.inspection import check as check
+    from seglab.api.inspection import datamodule as datamodule
+    from seglab.api.inspection import explore as explore
+    from seglab.api.inspection import preview as preview
+    from seglab.api.suggestions import suggest as suggest
+    from seglab.api.training import train as train
+    from seglab.config.compose import compose as compose
+    from seglab.config.pipelines import create_transform as create_transform
+    from seglab.sweeps.report import report as report
+    from seglab.sweeps.running import sweep as sweep
 
 if sys.platform == "darwin":  # What Apple's GPUs cannot do, torch then does on the CPU.
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
-
-__all__ = [
-    "check",
-    "compose",
-    "create_transform",
-    "datamodule",
-    "evaluate",
-    "explore",
-    "load",
-    "predict",
-    "preview",
-    "report",
-    "suggest",
-    "sweep",
-    "train",
-]
 
 # Every Hydra app on the machine imports this package through the plugin, so torch must wait.
 _HOMES = {
@@ -51,6 +39,7 @@ _HOMES = {
     "sweep": "seglab.sweeps.running",
     "train": "seglab.api.training",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -28,7 +28,6 @@ from seglab.core.value_ranges import Range
 from seglab.data.module import DataModule
 from seglab.datasets.common.annotation_reader import AnnotatedData
 from seglab.inference.predict import OutputOptions
-from seglab.inference.predictor import Predictor
 from seglab.io.tables import as_csv
 from seglab.labels import LabelScheme
 from seglab.metrics.base import Scorer
@@ -109,7 +108,7 @@ def score_checkpoint(
     scorer = task.scorer_type(chosen.source, chosen.groups, predictor, options.worst)
     scorer.add_benchmark_scores()
     if predictor.others or predictor.pipeline.output_size is None:
-        _score_singly(predictor, scorer, chosen)
+        _score_singly(scorer, chosen)
         return scorer, chosen, data
     data.serve(chosen.split, chosen.source)
     with closing(data):
@@ -231,9 +230,9 @@ def _listed(labels: LabelScheme) -> str:
     return f"{counted(labels.num_classes, 'class')} ({', '.join(labels.names[:5])}{more})"
 
 
-def _score_singly(predictor: Predictor, scorer: Scorer, chosen: Selection) -> None:
+def _score_singly(scorer: Scorer, chosen: Selection) -> None:
     """Score the images one at a time, for an ensemble or when they differ in size."""
-    source = chosen.source
+    source, predictor = chosen.source, scorer.predictor
     for position in with_progress(range(len(source)), len(source), "Scoring"):
         try:
             sample = source.lazily(position)

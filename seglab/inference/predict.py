@@ -304,8 +304,8 @@ def thread_count(predictor: Predictor) -> int:
     transforms = [each for member in predictor.members for _, each in member.pipeline.transforms]
     modules = [each for member in predictor.members for each in member.model.modules()]
     libraries = {type(each).__module__.partition(".")[0] for each in (*transforms, *modules)}
-    is_random, is_mps = any(x.random for x in transforms), device_of(predictor.model).type == "mps"
-    if is_random or is_mps or libraries - THREAD_SAFE_LIBRARIES:
+    is_unsafe = libraries - THREAD_SAFE_LIBRARIES or any(each.random for each in transforms)
+    if is_unsafe or device_of(predictor.model).type == "mps":
         return 1
     cores = min(available_cores(), torch.get_num_threads())
     return max(min(cores, MAX_THREADS, available_memory() // MEMORY_PER_THREAD), 1)

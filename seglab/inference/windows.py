@@ -41,10 +41,6 @@ class LazyImage:
     def read(self) -> Tensor:
         return self[..., :, :]
 
-    def float(self) -> LazyImage:
-        """Return self, in imitation of `Tensor.float`. Slices of this image are floats already."""
-        return self
-
 
 Images = Tensor | LazyImage
 """Normalised (N, C, H, W) images."""

@@ -270,7 +270,7 @@ class Recorder(AbstractContextManager):
         model.eval().to(self.experiment.hardware.device)
         task.begin_scoring(model, LABEL_ISSUES_SHOWN, label_issues=True)
         for batch in self._data.eval_loader("val", Shard()).indexed():
-            task.scorer.update({**batch, "image": batch["image"].float()})
+            task.scorer.update(batch)
         issues = task.scorer.label_issues()
         for rank, (position, panels) in enumerate(task.scorer.panels(), start=1):
             issues[position]["thumbnail"] = name = f"{rank}.jpg"

@@ -113,7 +113,8 @@ class MultiLabelScorer(ClassificationScorer):
 
     def _count(self, positions: list[int], logits: Tensor, targets: Tensor) -> None:
         self._logits[positions], self._truths[positions] = logits, targets.byte()
-        self._seen[positions], truths, predicted = 1, targets > 0, logits > 0
+        self._seen[positions] = 1
+        truths, predicted = targets > 0, logits > 0
         self._by_class += torch.stack([truths & predicted, truths, predicted]).sum(1)
         losses = binary_cross_entropy_with_logits(logits, targets.float(), reduction="none").mean(1)
         for position, row, truth, loss in zip(positions, logits, truths, losses, strict=True):
@@ -126,7 +127,8 @@ class MultiLabelScorer(ClassificationScorer):
         logits, truths = self._logits.numpy()[seen], self._truths.numpy()[seen] > 0
         distinct, units = np.unique(self._units[seen], return_inverse=True)
         by_class = average_precisions(logits, truths, units, np.ones((1, len(distinct))))[0]
-        value, (hits, positives, predicted) = mean_of(by_class), self._by_class.numpy()
+        value = mean_of(by_class)
+        hits, positives, predicted = self._by_class.numpy()
 
         def means(weights: Array) -> Array:
             each = average_precisions(logits, truths, units, weights)

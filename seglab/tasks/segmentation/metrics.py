@@ -184,8 +184,8 @@ class SegmentationScorer(Scorer):
         }
 
     def scores(self, split: str, resolution: str) -> Scores:
-        scores, benchmark = super().scores(split, resolution), self._cityscapes
-        return benchmark.added_to(scores, self.matrix.numpy()) if benchmark else scores
+        scores, counts = super().scores(split, resolution), self.matrix.numpy()
+        return self._cityscapes.added_to(scores, counts) if self._cityscapes else scores
 
     def _mious(self, counts: Array) -> Array:
         ious = ratio(*np.hsplit(counts, 2))

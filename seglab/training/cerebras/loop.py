@@ -145,7 +145,7 @@ class _Loop:
         if not self._on_host:
             self._runtime.predict(data, len(loader), receive)
         for number, batch in batches:
-            task.scorer.update({**batch, "image": batch["image"].float()})
+            task.scorer.update(batch)
             report(number)
         scores = task.scorer.scores("val", data.pipelines.resolution)
         self._recorder.record_scores(scores, self._weights)
