@@ -236,7 +236,7 @@ def _are_instance_ids(masks: list[list[Region]], are_rare: bool) -> bool:
     is_scattered = is_tiled or distinct >= NEARLY_ALL * len(values)
     if max(sizes) >= MANY_OBJECTS or (distinct >= MANY_OBJECTS and is_scattered):
         return bool(np.median(areas) > 1)  # Single pixels are noise.
-    count_from_one = all(mask[-1][0] == len(mask) for mask in masks)
+    count_from_one = all(max(value for value, *_ in mask) == len(mask) for mask in masks)
     return bool(are_apart and count_from_one and len(sizes) > 1 and max(sizes) > 2)
 
 

@@ -90,9 +90,11 @@ def precheck(data: DataModule) -> None:
     if errors := [*itertools.islice(found, MAX_ERRORS), *nothing_to_learn(train)]:
         raise DataError.of(*dict.fromkeys(advice.advised(errors, dataset, splits)[0]))
     for split in splits:
-        for sign in misreads(dataset, split):
-            if sign.is_error:
-                raise DataError.of(*itertools.islice(sign.faults(split), MAX_ERRORS))
+        signs = list(itertools.islice(misreads(dataset, split), MAX_ERRORS))
+        found = (fault for sign in signs if sign.is_error for fault in sign.faults(split))
+        if errors := list(itertools.islice(found, MAX_ERRORS)):
+            raise DataError.of(*errors)
+        for sign in signs:
             if sign.kind != IGNORED_MASK:
                 _warn(sign.faults(split), len(sign.positions))
     if len(shown := np.flatnonzero(train.class_counts)) == 1:

@@ -67,7 +67,8 @@ def _of_both_ways(source: Source, index: int, caption: str) -> list[Thumbnail]:
 
 def _of_border(source: Source, index: int, caption: str) -> list[Thumbnail]:
     """Draw a mask beside a close-up of its sharpest borders, to reveal JPEG or resizing damage."""
-    overview = _as_stored(mask := source.raw_mask(index))
+    mask = source.raw_mask(index)
+    overview = _as_stored(mask)
     levels = np.atleast_3d(mask).sum(axis=2, dtype=np.float32)
     sharpest = int(cv2.blur(np.abs(cv2.Laplacian(levels, -1)), (CLOSE_UP_SIDE,) * 2).argmax())
     top, left = (max(0, at - CLOSE_UP_SIDE // 2) for at in divmod(sharpest, mask.shape[1]))

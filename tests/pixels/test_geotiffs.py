@@ -5,8 +5,10 @@ import shlex
 import numpy as np
 import pytest
 
+from seglab.core.errors import DataError
 from seglab.datasets.layers import Layers
 from seglab.inspection.check import check_dataset
+from seglab.inspection.faults import precheck
 from seglab.sources.images import Blob
 
 rasterio = pytest.importorskip("rasterio")
@@ -64,6 +66,15 @@ def test_a_mask_that_lies_elsewhere_than_its_image_is_refused(tiles, transform, 
         found = errors(tiles, **options).get("georeferences differ")
         assert (detail in found.faults[0].detail) if detail else found is None
     assert not errors(tiles, accept=("georeferences",))
+
+
+def test_train_names_every_misplaced_mask(tiles):
+    shifted = Affine(10, 0, 5e5 - 200, 0, -10, 4e6)
+    for n in (1, 2):
+        write(tiles.root / f"masks/train/{n}.tif", tiles.scene(n)[1], shifted)
+    with pytest.raises(DataError, match="20 px away") as raised:
+        precheck(tiles.data("dataset.classes=2"))
+    assert len(raised.value.faults) == 2
 
 
 def test_the_advised_command_puts_a_mask_on_its_images_grid(tiles):
