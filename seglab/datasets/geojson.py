@@ -1,6 +1,5 @@
 """Read GeoJSON: QuPath's annotations in pixels, or a GIS's features in map coordinates."""
 
-import hashlib
 import itertools
 import json
 import posixpath
@@ -99,9 +98,6 @@ class GeoJson(AnnotatedData):
     def read_annotation(self, entry: Entry) -> Blob:
         file = self.store.describe(entry.files.partition("\n")[0])
         return Blob(f"{file} ({entry.image})", entry.record.encode() or b"[]")
-
-    def content_hash(self, split: str) -> str:
-        return hashlib.sha256(self.samples[split].records.text).hexdigest()
 
     def draw(self, canvas: Canvas) -> Array:
         regions = canvas.regions(self._filled, "C", "refuse", self.line_width)

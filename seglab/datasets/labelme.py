@@ -84,9 +84,6 @@ class Labelme(AnnotatedData):
         png, header = self.store.read(mask), json.dumps(read_names(self.store.path(names)))
         return Blob(png.name, f"{header}\n".encode() + png.data)
 
-    def content_hash(self, split: str) -> str:
-        return "" if self.reader_version == 1 else "round joints"  # So masks are cached apart.
-
     def draw(self, canvas: Canvas) -> Array:
         if canvas.annotation.name.endswith("label.png"):
             names, _, png = canvas.annotation.data.partition(b"\n")

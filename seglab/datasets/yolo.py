@@ -40,7 +40,6 @@ SHORTEST_LINE = len("0 0 0 1 1")
 MARGIN = 0.5
 """How far outside 0..1 a normalised coordinate may lie. Unnormalised pixel values exceed it."""
 ORPHAN_FIX = "Give each the name of its image, or delete it. Or add dataset.unlabelled=skip."
-HOLD_OUT = f" To hold out part of train instead, add {for_shell('dataset.val=[]')}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +122,10 @@ class Yolo(AnnotatedData):
         if (kind := whole_number(first)) is None or kind not in self._names:
             raise ValueError(f"line {at} starts with '{first[:20]}', which is not a class number")
         number = canvas.number(self._names[kind])
-        values = np.array(rest, np.float32)
+        try:
+            values = np.array(rest, np.float32)
+        except ValueError:
+            raise ValueError(f"line {at} has a coordinate that is not a number") from None
         if len(values) % 2 or len(values) < 4 or not (np.abs(values - 0.5) <= 0.5 + MARGIN).all():
             raise ValueError(f"line {at} is not a class and pairs of x and y within 0..1")
         if len(values) > 4:
@@ -179,10 +181,11 @@ class Yolo(AnnotatedData):
             images += (names := list(self._yaml.images_in(found)) if found else [])
             if not names and (is_typed or split not in optional):
                 problem = "has no images" if found else "does not exist"
-                raise DataError(
-                    f"{self.store.describe(place)}, of the {split} split, {problem}. Correct the "
-                    f"path, or give another with dataset.{split}=PATH.{HOLD_OUT * (split == 'val')}"
-                )
+                fix = f"Correct the path, or give another with dataset.{split}=PATH."
+                if split == "val":
+                    fix += f" To hold out part of train instead, add {for_shell('dataset.val=[]')}."
+                path = self.store.describe(place)
+                raise DataError(f"{path}, of the {split} split, {problem}. {fix}")
         return list(dict.fromkeys(images))
 
 

@@ -23,6 +23,8 @@ from seglab.datasets.labelme import Labelme
 from seglab.datasets.layers import Layers
 from seglab.datasets.rle import RunLengths
 from seglab.datasets.yolo import Yolo
+from seglab.index import scan
+from seglab.inspection.check import check_dataset
 from seglab.labels import LabelScheme
 from seglab.sources.decoder import Decoder
 from seglab.sources.images import Blob
@@ -311,6 +313,54 @@ def test_annotations_keep_the_bytes_that_checkpoints_hash(export, tool, reader, 
     data = reader(root=export.root).open("train").stored(0).mask.data
     data = data[:37] if tool == "layers" else data  # The rest depends on the PNG encoder.
     assert hashlib.sha256(data).hexdigest()[:12] == recorded
+
+
+def test_editing_a_shared_file_decodes_only_the_samples_that_changed(export, monkeypatch):
+    export.coco()
+    dataset = {"root": export.root, "val_fraction": 0, "unlabelled": "background"}
+    before = check_dataset(Coco(**dataset)).splits["train"].samples_with_class
+    export.empty = {3}
+    export.coco()
+    export.empty = ()
+    export.image("images/3.png", 3)
+    decoded, measure = [], scan.measure
+
+    def counting(records, *options):
+        decoded.extend(record.stored.image.name for record in records)
+        measure(records, *options)
+
+    monkeypatch.setattr(scan, "measure", counting)
+    after = check_dataset(Coco(**dataset)).splits["train"].samples_with_class
+    assert (before, after) == ([5, 5, 5], [5, 4, 4])
+    assert set(decoded) == {str(export.root / "images/3.png")}
+
+
+def test_the_index_follows_every_option_that_changes_a_line(export):
+    export.image("0.png", 0)
+    line = {"label": "a", "shape_type": "linestrip", "points": [[5, 6], [30, 6], [12, 25]]}
+    export.save("0.json", {"shapes": [line]})
+    counts = set()
+    for options in ({}, {"line_width": 4}, {"reader_version": 1}, {"partial": True}):
+        dataset = Labelme(root=export.root, val_fraction=0, **{"partial": False} | options)
+        counts.add(found := tuple(check_dataset(dataset).splits["train"].class_counts))
+        assert found == tuple((only_mask(dataset) == number).sum() for number in (0, 1))
+    assert len(counts) == 4
+
+
+def test_a_mask_that_stays_on_disk_is_hashed_whole(export, monkeypatch):
+    monkeypatch.setattr("seglab.sources.images.LARGEST_HELD", 100)
+    monkeypatch.setattr("seglab.sources.images.HEADER_BYTES", 8)
+    export.image("images/0.png", 0)
+    export.save("data.yaml", "train: images\nmasks_dir: masks\nnames: [a, b, c]")
+    file = export.save("masks/0.tif", export.mask(0))
+    assert Yolo(root=export.root).open("train").stored(0).mask.data.endswith(file.read_bytes())
+
+
+def test_a_yolo_line_with_a_word_is_named(export):
+    export.image("0.png", 0)
+    export.save("0.txt", "0 0 0 1 0 1 1\n0 0 0 1 0 1 oops")
+    with pytest.raises(DataError, match="line 2 has a coordinate that is not a number"):
+        only_mask(Yolo(root=export.root))
 
 
 def test_the_folders_in_a_table_of_run_lengths_are_its_splits(export):

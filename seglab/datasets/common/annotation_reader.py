@@ -116,8 +116,8 @@ class AnnotatedData(UserDataSet):
         return self.line_width
 
     def content_hash(self, split: str) -> str:
-        """Return a hash of a split's annotations, or "" if each image has its own annotations."""
-        return ""
+        """Return a hash of what was parsed for a split's masks, and is not read again to draw."""
+        return hashlib.sha256(self.samples[split].records.text).hexdigest()
 
     @cached_property
     def store(self) -> Folder:
@@ -245,7 +245,8 @@ class AnnotatedData(UserDataSet):
         if not found:
             raise DataError(f"Nothing in {self.folder()} is labelled. Check dataset.root.")
         if self.classes not in (None, len(found) + 1):
-            raise ConfigError(f"dataset.classes: the files have {len(found) + 1}. Leave it unset.")
+            detail = f"the files have {len(found) + 1} classes, background included"
+            raise ConfigError(f"dataset.classes is {self.classes}, but {detail}. Leave it unset.")
         spellings: dict[str, str] = {}
         for name in found:
             key = "".join(name.casefold().replace("_", " ").split())
@@ -341,19 +342,19 @@ class AnnotatedSource(FileSource):
         masks = filter(is_image, "\n".join(self._samples.files).splitlines())
         return [*super().folders(), {self._data.store.path(file).parent for file in masks}]
 
-    def options(self) -> str:
-        content = self._data.content_hash(self._split)
-        return self._settings_hash.hex() + content + ",".join(self._partial)
+    def options(self) -> object:
+        # Not the annotations' content, or editing one would make the index decode every sample.
+        return self._settings_hash, self._partial, self._data.reader_version
 
     def digest(self) -> str:
-        return super().digest() + self.options()
+        return super().digest() + self._data.content_hash(self._split) + repr(self.options())
 
     def stored(self, index: int) -> Stored:
         entry = self._samples[index]
         image, annotation = self._data.read_image(entry.image), self._data.read_annotation(entry)
         is_partial = entry.content in self._partial
         draw = partial(self._draw, image, annotation, is_partial)
-        hashed = self._settings_hash + b"partial" * is_partial + annotation.data
+        hashed = b"".join([self._settings_hash, b"partial" * is_partial, *annotation.chunks()])
         parts = annotation.drawn_from or (annotation,)
         return Stored(image, Blob(annotation.name, hashed, draw, drawn_from=parts))
 
