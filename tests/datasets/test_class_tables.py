@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shlex
+import tracemalloc
 
 import pytest
 
@@ -365,3 +366,18 @@ def test_a_faulty_json_line_is_named(table):
         table("", '{{"file": "{}.jpg", "label": {}}}'.format, name="train.jsonl").labels()
     with pytest.raises(DataError, match="lists no labelled images"):
         table("", None, [], name="train.jsonl").labels()
+
+
+def test_a_long_list_takes_little_memory_for_each_row(tmp_path, save):
+    rows = 10_000
+    for number in range(rows):
+        (tmp_path / f"{number}.jpg").touch()
+    save("train.txt", "".join(f"{n}.jpg {n % 3}\n" for n in range(rows)).encode())
+    dataset = ClassificationData(root=tmp_path, train="train.txt")
+    dataset.open("train")  # This fills the caches of imports and regular expressions.
+    tracemalloc.start()
+    try:
+        assert len(dataset.open("train")) == rows
+        assert tracemalloc.get_traced_memory()[1] / rows < 260
+    finally:
+        tracemalloc.stop()

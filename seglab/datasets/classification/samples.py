@@ -2,17 +2,18 @@
 
 import logging
 import re
+from array import array
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
 from unicodedata import normalize
 
 import numpy as np
 
 from seglab.core.errors import DataError, Fault
 from seglab.core.formatting import counted, for_shell
+from seglab.core.sample import Array
 from seglab.datasets.classification import label_text
 from seglab.datasets.classification.label_text import class_number, spelling_key, why_suspicious
 from seglab.datasets.classification.table import ClassTable
@@ -35,19 +36,7 @@ MASK_AFFIX = re.compile(rf"(?i)[ _.-]{MASK_WORD}([ _.-]?\d+)?$|^{MASK_WORD}[ _.-
 MASKS_PROBED = 5
 FLAT_SHARE = 0.75
 """In a mask, even a JPEG one, at least this share of the pixels equal their neighbour."""
-
-
-class Labelled(NamedTuple):
-    name: str
-    classes: tuple[int, ...]
-    origin: str
-    """The table that gave the image its classes, or the parent of the class folders."""
-    line: int = 0
-    group: str = ""
-
-    @property
-    def where(self) -> str:
-        return f"{self.origin}, line {self.line}" if self.line else self.origin
+Indices = tuple[int, ...]
 
 
 class SampleCollector:
@@ -57,8 +46,11 @@ class SampleCollector:
         self.store, self.reading, self.labels = store, reading, reading.labels
         self.numbers = indexing or {name: number for number, name in enumerate(self.labels.names)}
         self.skips_other_names = bool(indexing)
-        self.samples, self.faults = list[Labelled](), list[Fault]()
+        self.faults: list[Fault] = []
         self._by_spelling = {spelling_key(name): name for name in self.numbers}
+        # One list for each field, since an object for each of a million images takes much memory.
+        self._names, self._classes, self._groups = list[str](), list[Indices](), list[str]()
+        self._origins, self._lines = list[str](), array("i")
 
     def add_folders(self, place: str, defines_classes: bool, skips_masks: bool) -> None:
         """Add the images in `<place>/<class name>/`.
@@ -74,7 +66,7 @@ class SampleCollector:
         for name in (name for name in names if name not in masks):
             folder, inside, _ = name[start:].partition("/")
             if inside and folder in self.numbers:
-                self.samples.append(Labelled(name, (self.numbers[folder],), origin))
+                self._add(name, (self.numbers[folder],), origin, line=0, group="")
             elif inside:
                 folders.add(folder)
             elif not self.skips_other_names:
@@ -137,11 +129,19 @@ class SampleCollector:
                     detail = f"'{path}' could be {name} or {others[0]}"
                     self.faults.append(table.fault(line, detail, IMAGES_FIX, "several images"))
                 else:
-                    self.samples.append(Labelled(name, numbers, file, line, group))
+                    self._add(name, numbers, file, line, group)
+
+    def _add(self, name: str, classes: Indices, origin: str, line: int, group: str) -> None:
+        """Add an image. Errors cite `origin`: its table, or the parent of its class folder."""
+        self._names.append(name)
+        self._classes.append(classes)
+        self._groups.append(group)
+        self._origins.append(origin)
+        self._lines.append(line)
 
     def _classes_in(
         self, table: ClassTable, numbered: bool, *cells: str
-    ) -> tuple[tuple[int, ...], list[str]]:
+    ) -> tuple[Indices, list[str]]:
         """Return the class indices in a row's label cells, and the labels that are no class."""
         known, found = self.numbers, dict[str, int | None]()
         for cell in cells:
@@ -176,34 +176,40 @@ class SampleCollector:
 
     def source(self, tables: Collection[ClassTable], multi_label: bool) -> FileSource:
         """Return the usable samples. `tables` are those that were added."""
-        samples = self._merged(multi_label) if tables else self.samples
+        kept = self._merge_repeats(multi_label) if tables else None
         if multi_label:  # Each image has a row of class indices, padded with -1.
-            width = max([1, *(len(set(sample.classes)) for sample in samples)])
-            classes = np.full((len(samples), width), -1, np.int32)
-            for row, numbers in zip(classes, (set(each.classes) for each in samples), strict=True):
+            width = max([1, *(len(set(numbers)) for numbers in self._classes)])
+            classes = np.full((len(self._names), width), -1, np.int32)
+            for row, numbers in zip(classes, map(set, self._classes), strict=True):
                 row[: len(numbers)] = sorted(numbers)
         else:
-            classes = np.array([sample.classes[0] for sample in samples], np.int32)
-        column = Column(self.store, Names(sample.name for sample in samples))
-        groups = listed_groups(tables, (sample.group for sample in samples))
+            classes = np.array([numbers[0] for numbers in self._classes], np.int32)
+        column, groups = Column(self.store, Names(self._names)), listed_groups(tables, self._groups)
+        self._names.clear()  # The column has packed them, and the next step unpacks them again.
         source = FileSource(self.reading, [column], classes, groups)
-        if tables:
-            source, missing = without_missing(source, [table.place for table in tables])
+        if kept is not None:
+            source, missing = without_missing(source.select(kept), [t.place for t in tables])
             self.faults += missing
         return source
 
-    def _merged(self, multi_label: bool) -> list[Labelled]:
-        """Join the classes of an image that is listed several times, or report that they differ."""
-        first, disputed = dict[str, Labelled](), set()
-        for sample in self.samples:
-            if (earlier := first.setdefault(sample.name, sample)).classes == sample.classes:
-                continue
-            if multi_label:
-                first[sample.name] = earlier._replace(classes=earlier.classes + sample.classes)
-            else:
-                disputed.add(sample.name)
-                there, here = (self.labels.name_of(each.classes) for each in (earlier, sample))
-                detail = f"{sample.name} is '{here}' here, but '{there}' in {earlier.where}"
-                self.faults.append(Fault("two labels", sample.where, detail, TWO_LABELS_FIX))
-        kept = first.values() if multi_label else self.samples
-        return [sample for sample in kept if sample.name not in disputed]
+    def _merge_repeats(self, multi_label: bool) -> Array:
+        """Join or report the differing classes of an image's rows. Return which rows to keep."""
+        names, classes = self._names, self._classes
+        kept, first_rows = np.ones(len(names), bool), dict[str, int]()
+        if len(set(names)) == len(names):
+            return kept
+        for row, name in enumerate(names):
+            first = first_rows.setdefault(name, row)
+            if multi_label and first != row:
+                classes[first] += classes[row]
+                kept[row] = False
+            elif classes[first] != classes[row]:
+                kept[[first, row]] = False
+                there, here = (self.labels.name_of(classes[at]) for at in (first, row))
+                detail = f"{name} is '{here}' here, but '{there}' in {self._where(first)}"
+                self.faults.append(Fault("two labels", self._where(row), detail, TWO_LABELS_FIX))
+        return kept
+
+    def _where(self, row: int) -> str:
+        origin, line = self._origins[row], self._lines[row]
+        return f"{origin}, line {line}" if line else origin
