@@ -65,10 +65,6 @@ class LabelStatistics:
         return self.where(~self.index.records.samples["failed"])
 
     @cached_property
-    def mask_values(self) -> ValueCounts:
-        return all_values([self])
-
-    @cached_property
     def damaged(self) -> Array:
         """For each sample of the whole split, whether JPEG or smooth resizing spoilt its mask."""
         samples = self.index.records.samples
@@ -138,7 +134,7 @@ def classes_are_colours(splits: Collection[LabelStatistics]) -> bool:
     pairs = {pair for split in splits for pair in split.palette}
     colours, indices = ({pair[side] for pair in pairs} for side in (0, 1))
     is_shuffled = len(pairs) > len(colours) >= len(indices)
-    return is_shuffled or (bool(pairs) and any(split.mask_values.colours for split in splits))
+    return is_shuffled or bool(pairs and all_values(splits).colours)
 
 
 def mask_value_counts(index: DatasetIndex) -> Iterator[dict[int, int]]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 import cv2
@@ -110,7 +109,6 @@ def _features(patches: Array, colours: Array) -> Array:
     return np.hstack([shapes, (colours - colours.mean(0)) / (colours.std() + 1e-9)])
 
 
-@cache
 def _filters() -> Array:
     """Return smooth random filters, as columns. Each responds to some edge, corner or spot."""
     side, rng = 2 * RADIUS + 1, np.random.default_rng(0)

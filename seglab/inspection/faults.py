@@ -158,7 +158,7 @@ def ignored_values(splits: Sequence[LabelStatistics]) -> Iterator[Fault]:
 
 def nothing_to_learn(train: LabelStatistics) -> Iterator[Fault]:
     """Yield an error if the train split has under two classes once ignored pixels are removed."""
-    labels, shown, values = train.labels, np.flatnonzero(train.class_counts), train.mask_values
+    labels, shown, values = train.labels, np.flatnonzero(train.class_counts), all_values([train])
     if len(shown) > 1 or not train.ignored_pixels or train.where(train.index.unknown_labels):
         return
     found = f"its masks hold only {advice.describe(values.colours or values.values)}"
