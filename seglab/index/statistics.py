@@ -23,7 +23,9 @@ RANDOM_MASKS, MASKS_PER_CLASS, MOST_MASKS = 32, 6, 96
 IMAGES_PER_CLASS, MOST_IMAGES = 40, 400
 MOST_PIXELS, FEWEST_SAMPLES = 100_000_000, 16
 """Samples are measured until they have this many pixels in all, and are at least this many."""
-KEPT_IOU, FACTORS, MOST_GRAIN = 0.97, (2, 4, 8, 16, 32, 128), 32
+KEPT_IOU = 0.97
+FACTORS = (2, 4, 8, 16, 32, 128)
+MOST_GRAIN = 32
 MAX_MEASURED_SIDE = 2048
 VARIED_SIZES = 3
 """Images vary in size if their shorter sides differ by at least this factor."""

@@ -87,9 +87,8 @@ def test_a_sparse_mask_is_filled_with_the_nearest_labels(seed):
     rng, mask = np.random.default_rng(seed), np.full((40, 60), 255, np.uint8)
     mask[rng.integers(40, size=12), rng.integers(60, size=12)] = rng.integers(4, size=12)
     _, nearest = scipy.ndimage.distance_transform_edt(mask == 255, return_indices=True)
-    assert (
-        statistics.filled(mask, 4) == mask[tuple(nearest)]
-    ).mean() > 0.95  # OpenCV rounds distances.
+    agrees = statistics.filled(mask, 4) == mask[tuple(nearest)]
+    assert agrees.mean() > 0.95  # OpenCV rounds distances.
 
 
 def test_three_images_do_not_show_that_anything_is_harmless(album):

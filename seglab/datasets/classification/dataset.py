@@ -128,7 +128,8 @@ class ClassificationData(UserDataSet, TableOptions):
         count = self.classes if isinstance(self.classes, int) else 0
         if self.class_indexing:
             return _indexed_names(self.class_indexing, count)
-        places = self._places(split := self.splits()[0])
+        split = self.splits()[0]
+        places = self._places(split)
         tables = self._tables_among(places).values()
         folders = [name for place in places for name in self._store().subfolders(place)]
         listed = sum((table.count_labels(split) for table in tables), Counter[int | str]())

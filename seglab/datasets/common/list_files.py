@@ -33,8 +33,10 @@ class ListFile(SampleTable):
         named, top = named or NamedColumns(), self.first_records()
         self.names_images = any(map(END_OF_NAME.search, top))
         """Whether images are listed with their file extension, and not as bare stems or ids."""
-        above_names = itertools.takewhile(_is_heading, top)
-        self.headings = [*above_names] if self.names_images else _above_ids(top, self.has_classes)
+        if self.names_images:
+            self.headings = list(itertools.takewhile(_is_heading, top))
+        else:
+            self.headings = _headings_above_ids(top, self.has_classes)
         records = top[len(self.headings) :]
         # Of the headings, the header has the most titles. The others are a caption, or units.
         ranks = {h: (any(_titles_in(h, records)[1:]), sum(_known(h))) for h in self.headings[::-1]}
@@ -133,7 +135,7 @@ def _is_heading(record: str) -> bool:
     return bool(separator_of(record) and _known(record)[0]) or not LIKE_A_ROW.fullmatch(record)
 
 
-def _above_ids(top: list[str], has_classes: bool) -> list[str]:
+def _headings_above_ids(top: list[str], has_classes: bool) -> list[str]:
     """Return the header lines, if any, of a file that lists images by id and not by file name."""
     digits = [[bool(re.search(r"\d", cell)) for cell in split_cells(record)] for record in top]
     for at, record in enumerate(top[:MOST_HEADINGS]):
