@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import logging
 import math
 from dataclasses import replace
@@ -238,6 +239,19 @@ class DataModule(LightningDataModule):
         return state
 
     def __repr__(self) -> str:
+        return "\n".join(f"{name}: {value}" for name, value in self._summary().items())
+
+    __str__ = __repr__  # Lightning's would build every loader.
+
+    def _repr_html_(self) -> str:
+        cell = '<td style="text-align: left; white-space: pre-wrap">'
+        rows = (
+            f"<tr><th>{name}</th>{cell}{html.escape(value)}</td></tr>"
+            for name, value in self._summary().items()
+        )
+        return f"<table>{''.join(rows)}</table>"
+
+    def _summary(self) -> dict[str, str]:
         counts = [f"{len(source):,} {split}" for split, source in self._sources.items()]
         summary = {
             "Data": f"{self.task}, {self.dataset.root or type(self.dataset).__name__}",
@@ -248,9 +262,7 @@ class DataModule(LightningDataModule):
             "Batch transforms": self.pipelines.batch,
             "Evaluation": self.pipelines.eval,
         }
-        return "\n".join(f"{name}: {value}" for name, value in summary.items() if value)
-
-    __str__ = __repr__  # Lightning's would build every loader.
+        return {name: str(value) for name, value in summary.items() if value}
 
     @property
     def _test_split(self) -> str:
