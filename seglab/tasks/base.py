@@ -182,8 +182,8 @@ class Task(pl.LightningModule):
             return self.parts.features.add_to(batch, self.model)
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
-        batch = self.parts.data.batch_format.expanded(batch)
         if isinstance(batch["image"], Tensor):  # A very large image is a `LazyImage` instead.
+            batch = self.parts.data.batch_format.expanded(batch)
             batch["image"] = batch["image"].to(memory_format=memory_format(self.device))
         return batch
 
