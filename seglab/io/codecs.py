@@ -66,14 +66,17 @@ def _jpeg(data: bytes, max_pixels: int) -> Pixels:
     try:
         height, width, space, _ = simplejpeg.decode_jpeg_header(data)
         check_size(width, height, max_pixels)
-        if space not in ("CMYK", "YCCK"):
-            values = simplejpeg.decode_jpeg(data, "GRAY" if space == "Gray" else "RGB")
-            return Pixels(values, orientation=orientation)
+        if space in ("CMYK", "YCCK"):  # JPEG stores the inks inverted.
+            inks = simplejpeg.decode_jpeg(data, "CMYK")
+            image = Image.frombytes("CMYK", (width, height), inks.tobytes(), "raw", "CMYK;I")
+            return _from_pillow(image)._replace(orientation=orientation)
+        values = simplejpeg.decode_jpeg(data, "GRAY" if space == "Gray" else "RGB")
+        return Pixels(values, orientation=orientation)
     except (ValueError, KeyError) as error:
         # Other errors, such as padding between segments, do not affect the pixels.
         if JPEG_DAMAGE.search(str(error)):
             raise
-    image = JpegImagePlugin.JpegImageFile(io.BytesIO(data))  # `Image.open` has a lower size limit.
+    image = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
     check_size(*image.size, max_pixels)
     return _from_pillow(image)._replace(orientation=orientation)
 
