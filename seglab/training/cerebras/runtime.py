@@ -105,10 +105,11 @@ class Runtime:
             fresh = self._optimizer.state_dict()
             self._optimizer.load_state_dict({**fresh, "state": resume["optimizer"]})
         self._schedule = Schedule(self._optimizer, options, last.step if last else 0, steps)
-        # Of the 16-bit types, only bfloat16 has enough range to need no loss scaling.
-        is_scaled = self._backend.is_csx and cstorch.amp.get_half_dtype_str() != "bfloat16"
-        self._scaler = cstorch.amp.GradScaler(loss_scale="dynamic" if is_scaled else 1.0)
-        self._scaler.load_state_dict(resume["loss_scale"] if resume else {})
+        self._scaler = None  # The runtime's gradient scaler fails on its CPU backend.
+        if self._backend.is_csx:  # Only bfloat16 has enough range to need no loss scaling.
+            scale = 1.0 if cstorch.amp.get_half_dtype_str() == "bfloat16" else "dynamic"
+            self._scaler = cstorch.amp.GradScaler(loss_scale=scale)
+            self._scaler.load_state_dict(resume["loss_scale"] if resume else {})
 
     def training_step(self) -> Callable[[Batch], Tensor]:
         """Return the traced training step. Read its loss only in a `cstorch.step_closure`."""
@@ -133,7 +134,7 @@ class Runtime:
         """In a `cstorch.checkpoint_closure`, return the weights to evaluate and to resume with."""
         resume: dict[str, Any] = task_state(self._task) | {
             "optimizer": self._optimizer.state_dict()["state"],
-            "loss_scale": self._scaler.state_dict(),
+            "loss_scale": self._scaler.state_dict() if self._scaler else {},
         }
         both = dict(self._task.scored_model.state_dict()), resume
         # `detach` materialises a deferred tensor.
@@ -143,7 +144,15 @@ class Runtime:
         is_mixed = self._backend.is_cpu and self._dtype == torch.bfloat16
         with cstorch.amp.autocast(torch.bfloat16) if is_mixed else nullcontext():
             loss = self._compiled(batch)
-        cstorch.amp.optimizer_step(loss, self._optimizer, self._scaler, self._options.clip_norm)
+        clip_norm = self._options.clip_norm
+        if self._scaler is not None:
+            cstorch.amp.optimizer_step(loss, self._optimizer, self._scaler, clip_norm)
+        else:
+            loss.backward()
+            if clip_norm is not None:
+                nn.utils.clip_grad_norm_(self._task.parameters(), clip_norm)
+            self._optimizer.step()
+            self._optimizer.zero_grad()
         self._update_average()
         self._schedule.step()
         return loss
