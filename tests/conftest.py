@@ -23,6 +23,11 @@ from seglab.config.from_checkpoint import SAVED_CONFIG
 REPOSITORY = str(Path(__file__).resolve().parents[1])
 
 
+def pytest_configure():
+    """Collect garbage less often: imports and configs make millions of small objects."""
+    gc.set_threshold(50_000)
+
+
 def pytest_collection_finish():
     """Exempt the libraries, which are all imported by now, from garbage collection."""
     gc.collect()

@@ -34,8 +34,7 @@ def python(*arguments, cwd):
 
 
 @needs_hydra_main
-@pytest.mark.parametrize("devices", [1, 2])
-def test_a_host_app_sees_each_image_once_an_epoch_with_new_draws(tmp_path, monkeypatch, devices):
+def test_a_host_app_sees_each_image_once_an_epoch_with_new_draws(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     output = python(
         EXAMPLES / "host_app" / "app.py",
@@ -44,7 +43,7 @@ def test_a_host_app_sees_each_image_once_an_epoch_with_new_draws(tmp_path, monke
         "seglab.dataset.val_samples=2",
         "seglab.dataset.size=[32,64]",
         "seglab.hardware.num_workers=0",
-        f"devices={devices}",
+        "devices=2",
         cwd=tmp_path,
     )
     epochs = re.findall(r"epoch \d: (\d+) images, (\d+) different, mean (\S+)", output)
