@@ -4,13 +4,16 @@ CEREBRAS_PYTHON ?= python3.11
 # Bytecode is kept, or each process that a test starts would compile seglab again.
 PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(1)/bin/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint test-cerebras test-slurm notebooks
+.PHONY: demo test test-slow lint test-cerebras test-slurm notebooks
 
 demo: .venv/.installed
 	.venv/bin/python train.py
 
 test: .venv/.installed
-	$(call PYTEST,.venv)
+	$(call PYTEST,.venv) -m "not slow"
+
+test-slow: .venv/.installed
+	$(call PYTEST,.venv) -m slow
 
 notebooks: .venv/.installed
 	.venv/bin/python notebooks/save_outputs.py

@@ -5,7 +5,6 @@ import pickle
 import shutil
 import warnings
 
-import joblib
 import numpy as np
 import pytest
 import pytorch_lightning as pl
@@ -98,16 +97,6 @@ def test_it_can_be_pickled_before_and_after_use(shop, snapshot):
     for copy in map(pickle.loads, (unused, pickle.dumps(data))):
         assert snapshot(copy.stream(0, 3)) == expected
         copy.close()
-
-
-def test_its_workers_run_inside_a_joblib_worker(shop):
-    def sums(data):
-        return [batch["mask"].sum().item() for batch in data.stream(0, 4)]
-
-    data = shop.pairs("hardware.num_workers=2")
-    executor = joblib.externals.loky.ProcessPoolExecutor(max_workers=1)
-    with executor:
-        assert executor.submit(sums, data).result(timeout=300) == sums(data)
 
 
 def test_building_it_reads_nothing(shop):

@@ -24,6 +24,7 @@ def test_a_notebook_is_saved_with_small_images_and_no_paths(path):
     assert not re.search(r"[ \">]/(tmp|home|root|Users)/", path.read_text(encoding="utf-8"))
 
 
+@pytest.mark.slow
 def test_the_notebooks_run_on_other_data(folder, tmp_path):
     """In one kernel, which takes longer to import torch than they take to run."""
     folder.fill(folder.discs(0, 1, 2), train=4)

@@ -34,6 +34,7 @@ def python(*arguments, cwd):
 
 
 @needs_hydra_main
+@pytest.mark.slow
 def test_a_host_app_sees_each_image_once_an_epoch_with_new_draws(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     output = python(
@@ -73,6 +74,7 @@ def test_a_folder_adds_a_dataset_a_transform_and_a_model(seglab_cli, tmp_path, m
     assert metrics["miou"] > 0.9
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_in_an_empty_folder(tmp_path, monkeypatch):
     python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=REPOSITORY)
     [wheel] = tmp_path.glob("*.whl")

@@ -110,6 +110,7 @@ def test_options_that_differ_only_in_their_root_are_jobs_of_their_own(seglab_cli
     assert jobs[0].items() <= jobs[1].items() == jobs[2].items()
 
 
+@pytest.mark.slow
 def test_a_later_job_on_two_processes_trains_with_its_own_config(seglab_cli, tiny, tmp_path):
     (tmp_path / "own/experiment").mkdir(parents=True)
     for devices, kernel_size in ((1, 1), (2, 3)):
@@ -141,10 +142,12 @@ def run_example(seglab_cli, tiny, repository, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_submitit_example_runs(run_example):
     run_example("submitit")
 
 
+@pytest.mark.slow
 def test_the_joblib_example_runs_and_a_job_that_dies_ends_in_a_message(
     run_example, seglab_cli, tiny, tmp_path, monkeypatch
 ):

@@ -68,6 +68,7 @@ def test_an_intact_file_may_not_change_with_the_damaged_one(stopped, train, albu
     assert "other data" in train(*settings, status=1)
 
 
+@pytest.mark.slow
 def test_two_ranks_save_whichever_meets_the_file(stopped, left):
     stopped("hardware.devices=2")
     assert left("a").checkpoint().step == STOP

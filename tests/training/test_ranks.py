@@ -72,6 +72,7 @@ def two_nodes(tmp_path_factory, tiny, launch):
     return folder, outputs
 
 
+@pytest.mark.slow
 def test_two_nodes_see_the_batches_of_one_process(two_nodes, train, tmp_path, monkeypatch):
     monkeypatch.setenv("TINY_TRACE", str(tmp_path))
     train(*RESUMABLE)
@@ -80,6 +81,7 @@ def test_two_nodes_see_the_batches_of_one_process(two_nodes, train, tmp_path, mo
 
 
 @pytest.mark.parametrize(("name", "samples"), [("unbroken", 3), ("lone", 1)])
+@pytest.mark.slow
 def test_uneven_and_empty_shards_score_as_one_process_does(
     two_nodes, left, assert_scored_as_by_one_process, name, samples
 ):
@@ -87,12 +89,14 @@ def test_uneven_and_empty_shards_score_as_one_process_does(
     assert_scored_as_by_one_process(left(name, two_nodes[0]))
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_node_stops_both_and_they_continue_exactly(two_nodes, left):
     folder, outputs = two_nodes
     assert all("saved at step 3 of 8" in output for output in outputs)
     left("broken", folder).assert_same_as(left("unbroken", folder))
 
 
+@pytest.mark.slow
 def test_each_node_stops_with_the_error_of_the_other(two_nodes):
     leader, follower = two_nodes[1]
     assert "Rank 1 failed: ArithmeticError: the model gave up" in leader
@@ -123,6 +127,7 @@ def write_records(path, count, seed):
             RecordWriter(file).write(field(1, features))
 
 
+@pytest.mark.slow
 def test_one_record_file_on_two_devices_with_workers(
     train, left, tmp_path, monkeypatch, assert_scored_as_by_one_process
 ):
@@ -140,6 +145,7 @@ def test_one_record_file_on_two_devices_with_workers(
     assert_scored_as_by_one_process(left("a"))
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_run_and_is_named(train, monkeypatch):
     monkeypatch.setenv("TINY_ACCIDENT", "1:train:2:SIGKILL")
     output = train("hardware.devices=2", "batch_size=4", status=1)
@@ -147,6 +153,7 @@ def test_a_killed_rank_ends_the_run_and_is_named(train, monkeypatch):
     assert "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_ctrl_c_reaches_the_ranks_and_one_device_can_continue(
     train, tiny, launch, waiting, tmp_path
 ):
