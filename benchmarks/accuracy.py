@@ -49,7 +49,7 @@ TRIALS = {
     "leaf_diseases-3": Trial("suite/leaf_diseases", 3, DISEASES),
     "leaf_diseases_randaug-3": Trial("suite/leaf_diseases", 3, (*DISEASES, "transforms=randaug")),
 }
-STROKED = {"wounds": 2, "leaves": 3, "camvid": 11}
+STROKED = {"wounds": 2, "leaves": 3, "camvid": 11, "nuclei": 2, "cracks": 2}
 for name in STROKED:
     TRIALS[f"{name}_skeletons-1"] = replace(TRIALS[f"{name}-1"], labels="skeletons")
     TRIALS[f"{name}_strokes-1"] = replace(TRIALS[f"{name}-1"], labels="strokes", images=10)

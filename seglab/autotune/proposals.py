@@ -30,14 +30,17 @@ Choices = Iterator[Choice]
 def for_segmentation(stats: DatasetStatistics, budget: Budget, pretrained: bool) -> Choices:
     network, many = largest_network(budget), stats.classes >= MANY_CLASSES
     side, scale, stride = network.crop, _scale(stats, network.crop), COARSE_STRIDE
-    if stats.grain * scale < 0.9 * COARSE_STRIDE and not many and not stats.sparse:
+    is_fine = stats.grain * scale < 0.9 * COARSE_STRIDE and not many
+    if is_fine and not stats.sparse:
         stride, side = 1, side * 4 // 5
     model = {"model": "pyramid", "model.encoder": network.encoder}
     sizes = {"model.decoder_channels": network.decoder_channels, "model.output_stride": stride}
     detail = ", with a branch for the masks' fine detail" if stride == 1 else ""
     yield Choice({**model, **sizes}, f"{LARGEST}{detail}.")
     # A large raster is read crop by crop, so it has no features to cache.
-    if pretrained and (network.trains_vit or stats.area <= LARGE_PIXELS):
+    has_features = network.trains_vit or stats.area <= LARGE_PIXELS
+    # From strokes on fine objects, a network with the ViT's coarse patches misses most of them.
+    if pretrained and has_features and not (is_fine and stats.sparse):
         area, share = stats.area * scale**2, 0.4 if many else 0.15
         vit = vit_choices(network, stats, budget, area, share, fewest_patches=90, patch_bytes=1536)
         yield from vit
@@ -96,7 +99,7 @@ def _crops(stats: DatasetStatistics, scale: float, side: int) -> Choices:
     elif scale > 1:
         reason = f"Images of {stats.size[1]}x{stats.size[0]} are too small for the encoder."
     elif stats.sparse:
-        reason = "The regions around the strokes keep their shapes at this scale."
+        reason = "The objects under the strokes still stand out at this scale."
     else:
         reason = f"The masks keep their shapes when downsampled {stats.grain:g} times."
     yield Choice(resize, reason)
@@ -133,7 +136,7 @@ def _class_balance(stats: DatasetStatistics) -> Choices:
         yield Choice({"loss.stride": 3}, reason)
     elif stats.sparse and stats.has_background:
         reason = "Whatever looks like none of the strokes is probably background."
-        yield Choice({"loss.background_weight": 0.1}, reason)
+        yield Choice({"loss.background_weight": 0.3}, reason)
 
 
 def _training(network: Network, budget: Budget, batch: int, pretrained: bool) -> Choices:

@@ -45,7 +45,8 @@ class DatasetStatistics:
     classes: int
     val_images: int = 0
     grain: float = 1.0
-    """The largest factor by which the masks can be downsampled and still match at 97% mIoU."""
+    """The largest factor by which the masks can be downsampled and still match at 97% mIoU.
+    For strokes, it is the widest blur that keeps 97% of their contrast."""
     grows_with_size: bool = False
     """Whether the images vary in size, and larger ones show the same shapes at a larger scale."""
     sided: bool = False
@@ -158,7 +159,10 @@ def _measure_masks(
 
     def overlaps_of(position: int) -> Array:
         mask, part = prepared(source.mask(position), position)
-        return downsampling_overlaps(filled(mask[part], classes), classes)
+        if 0.5 < (mask[part] >= classes).mean() < 1:
+            image = np.asarray(source.lazily(position).image[part])
+            return stroke_contrasts(image, mask[part], classes)
+        return downsampling_overlaps(mask[part], classes)
 
     overlaps, sides = list(index.map(overlaps_of, chosen)), index.sizes[chosen].min(axis=1)
     grains = np.array(list(map(grain, overlaps)))
@@ -192,23 +196,28 @@ def _busiest_part(mask: Array, number: int | None) -> tuple[slice, slice]:
     return max(parts, key=edges) if len(parts) > 1 else parts[0]
 
 
-def filled(mask: Array, classes: int) -> Array:
-    """If most of a mask is unlabelled, give each pixel the class of the nearest labelled one.
+def stroke_contrasts(image: Array, mask: Array, classes: int) -> Array:
+    """Return each class's (kept, whole) contrast after the image is blurred by each factor.
 
-    Strokes then have the grain of the regions that they stand for, and not of thin objects.
+    A contrast is the difference of the strokes' mean colour from the image's. Blurring washes it
+    out once it reaches past the objects, so it shows their size, which the strokes' shapes do not.
     """
-    unlabelled = mask >= classes
-    if not 0.5 < unlabelled.mean() < 1:
-        return mask
-    _, nearest = cv2.distanceTransformWithLabels(
-        unlabelled.view(np.uint8), cv2.DIST_L2, 3, labelType=cv2.DIST_LABEL_PIXEL
-    )
-    return mask[~unlabelled].take(nearest.astype(int) - 1)  # OpenCV numbers the labels row by row.
+    image = np.nan_to_num(image.reshape(*mask.shape, -1).astype(np.float32))
+    image -= image.mean((0, 1), np.float64)
+    labelled, contrasts = np.nonzero(mask < classes), np.zeros((classes, len(FACTORS), 2))
+    blurred = (cv2.blur(image, (side, side)).reshape(image.shape) for side in (1, *FACTORS))
+    colours, variance = np.stack([each[labelled] for each in blurred]), image.var() or 1
+    for number in np.unique(mask[labelled]):
+        drawn = mask[labelled] == number
+        sharp, *others = colours[:, drawn].mean(axis=1)
+        contrasts[number] = [(other @ sharp, sharp @ sharp) for other in others]
+        contrasts[number] *= drawn.sum() / variance
+    return contrasts
 
 
 def downsampling_overlaps(mask: Array, classes: int) -> Array:
     """Return each class's (intersection, union) with itself after shrinking by each factor."""
-    (height, width), overlaps = mask.shape, np.zeros((classes, len(FACTORS), 2), np.int64)
+    (height, width), overlaps = mask.shape, np.zeros((classes, len(FACTORS), 2))
     for number in np.flatnonzero(np.bincount(mask.ravel())[:classes]).tolist():
         original = mask == number
         levels, area = original.view(np.uint8) * 255, np.count_nonzero(original)
@@ -222,7 +231,7 @@ def downsampling_overlaps(mask: Array, classes: int) -> Array:
 
 
 def grain(overlaps: Array) -> float:
-    """Interpolate the factor at which the mIoU of `downsampling_overlaps` falls to `KEPT_IOU`."""
+    """Interpolate the factor at which the mIoU, or the strokes' contrast, falls to `KEPT_IOU`."""
     intersections, unions = overlaps[overlaps[:, 0, 1] > 0].T
     scores = (intersections / unions).mean(axis=1).tolist() if unions.size else []
     curve = [(1, 1.0), *zip(FACTORS, scores, strict=False)]

@@ -55,7 +55,7 @@ class LossOptions(Protocol):
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor: ...
 
     def compute_unlabelled(
-        self, logits: Tensor, images: Tensor, valid: Tensor, background: int
+        self, logits: Tensor, target: Tensor, valid: Tensor, images: Tensor, background: int
     ) -> Tensor | float: ...
 
     def compute_multi_label(

@@ -21,12 +21,9 @@ from seglab.core.task_kinds import TaskKind
 from seglab.core.value_ranges import NonNegative, PositiveInt, Range
 from seglab.data.collate import MaskFormat
 from seglab.labels import LabelScheme
+from seglab.training.stroke_losses import background_loss, pairwise_loss
 
 TINY = 1e-12
-NEIGHBOURS = ((0, 1), (1, 0), (2, 2), (2, -2))
-"""The rows and columns from a cell of the pairwise loss to the cells that it is compared with."""
-PAIRWISE_STRIDE = 4
-COLOUR_VARIANCE = 0.07
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +63,7 @@ class Loss(ABC):
         return self.compute(logits, target, valid, weights)
 
     def compute_unlabelled(
-        self, logits: Tensor, images: Tensor, valid: Tensor, background: int
+        self, logits: Tensor, target: Tensor, valid: Tensor, images: Tensor, background: int
     ) -> Tensor | float:
         """Return what a segmentation loss adds for the unlabelled pixels. Most add nothing."""
         return 0
@@ -123,7 +120,7 @@ class CrossEntropy(WeightedLoss):
     pairwise_weight: NonNegative | None = None
     """The weight of an added loss that asks nearby pixels of a similar colour for one class."""
     background_weight: NonNegative | None = None
-    """The weight of an added cross-entropy that takes unlabelled pixels for the background."""
+    """The weight of an added loss that takes pixels like no object's strokes for background."""
 
     def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
         if self.dice_weight or self.pairwise_weight or self.background_weight:
@@ -131,11 +128,12 @@ class CrossEntropy(WeightedLoss):
         super().check(task, labels)
 
     def compute_unlabelled(
-        self, logits: Tensor, images: Tensor, valid: Tensor, background: int
+        self, logits: Tensor, target: Tensor, valid: Tensor, images: Tensor, background: int
     ) -> Tensor | float:
         loss = self.pairwise_weight * pairwise_loss(logits, images) if self.pairwise_weight else 0
         if self.background_weight:
-            loss -= self.background_weight * (logits.log_softmax(1)[:, background] * ~valid).mean()
+            strokes = probabilities(target, logits) * valid[:, None]
+            loss += self.background_weight * background_loss(logits, images, strokes, background)
         return loss
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
@@ -308,23 +306,6 @@ class CustomLoss(Loss):
 def _rows(planes: Tensor, valid: Tensor) -> Tensor:
     """Return the valid pixels of (N, C, H, W) as (P, C), and of (N, H, W) as (P,)."""
     return (planes if planes.ndim == valid.ndim else planes.movedim(1, -1))[valid]
-
-
-def pairwise_loss(logits: Tensor, images: Tensor) -> Tensor:
-    """Return how often nearby cells of a similar colour differ in class (Tang et al., 2018).
-
-    It carries sparse labels outwards, until they meet an edge in the normalised `images`.
-    """
-    size = [max(side // PAIRWISE_STRIDE, 3) for side in images.shape[2:]]
-    chances = F.interpolate(logits, size, mode="bilinear").softmax(1)
-    colours, losses = F.interpolate(images.float(), size, mode="area"), []
-    for down, right in NEIGHBOURS:
-        rows, left, width = size[0] - down, max(-right, 0), size[1] - abs(right)
-        here = ..., slice(rows), slice(left, left + width)
-        there = ..., slice(down, None), slice(left + right, left + right + width)
-        likeness = (-(colours[here] - colours[there]).square().mean(1) / COLOUR_VARIANCE).exp()
-        losses.append((likeness * (1 - (chances[here] * chances[there]).sum(1))).mean())
-    return torch.stack(losses).mean()
 
 
 def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:

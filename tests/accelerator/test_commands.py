@@ -58,6 +58,7 @@ def test_the_default_classifier_never_waits(on_device, album):
     [
         "loss=focal optimizer=sgd optimizer.ema_decay=0.9 optimizer.clip_norm=1 accumulate=2",
         "loss.dice_weight=1 loss.frequency_power=-0.5 +transforms.batch.mixup.alpha=1",
+        "loss.pairwise_weight=2 loss.background_weight=0.3",
     ],
 )
 def test_other_losses_and_options_never_wait(on_device, pairs, options):

@@ -14,6 +14,11 @@ def blob(mask, rng, number=1, centre=None):
     cv2.circle(mask, (int(x * width), int(y * height)), min(mask.shape) // 5, number, -1)
 
 
+def dots(mask, rng):
+    for centre in rng.integers(0, mask.shape[::-1], (600, 2)).tolist():
+        cv2.circle(mask, centre, 5, 1, -1)
+
+
 def hairline(mask, rng):
     ends = rng.uniform(0, 1, (2, 2)) * mask.shape[::-1]
     cv2.line(mask, *map(tuple, ends.astype(int).tolist()), 1, 2)
@@ -30,6 +35,7 @@ def left_and_right(mask, rng):
 
 SHAPES = {
     "blobs": blob,
+    "dots": dots,
     "hairlines": hairline,
     "stripes": stripes,
     "left and right": left_and_right,

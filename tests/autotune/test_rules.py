@@ -29,15 +29,17 @@ def test_thin_shapes_keep_their_scale_and_get_a_fine_output(drawn, chosen):
     assert (values["transforms.scale"], values["model.output_stride"]) == (1, 1)
 
 
-def test_strokes_are_not_taken_for_thin_objects(drawn, chosen, album):
-    data = drawn("blobs", 6, (640, 640))
+@pytest.mark.parametrize(("shapes", "scale"), [("blobs", 0.4), ("dots", 1)])
+def test_the_objects_under_strokes_decide_the_scale(drawn, chosen, album, shapes, scale):
+    data = drawn(shapes, 6, (640, 640))
     whole = chosen(*data)
     for file in (album.root / "masks/train").iterdir():
         mask = np.array(Image.open(file))
         mask[np.arange(len(mask)) % 100 > 2] = 255
         Image.fromarray(mask).save(file)
     sparse = chosen(*data)
-    assert (sparse["transforms.scale"], sparse["model.output_stride"]) == (0.4, 4)
+    assert (sparse["transforms.scale"], sparse["model.output_stride"]) == (scale, 4)
+    assert ("model.vit" in sparse) == (shapes == "blobs")
     assert sparse.keys() - whole.keys() >= {
         *("loss.pairwise_weight", "loss.background_weight", f"{CROP}.labelled_share")
     }

@@ -3,7 +3,6 @@
 import cv2
 import numpy as np
 import pytest
-import scipy.ndimage
 from PIL import Image
 
 from seglab.datasets.classification.dataset import ClassificationData
@@ -82,13 +81,14 @@ def test_classes_of_images_that_differ_by_direction(album, signs, sided):
     assert statistics_of(ClassificationData(root=album.root)).sided == sided
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_sparse_mask_is_filled_with_the_nearest_labels(seed):
-    rng, mask = np.random.default_rng(seed), np.full((40, 60), 255, np.uint8)
-    mask[rng.integers(40, size=12), rng.integers(60, size=12)] = rng.integers(4, size=12)
-    _, nearest = scipy.ndimage.distance_transform_edt(mask == 255, return_indices=True)
-    agrees = statistics.filled(mask, 4) == mask[tuple(nearest)]
-    assert agrees.mean() > 0.95  # OpenCV rounds distances.
+@pytest.mark.parametrize("channels", [(), (1,), (3,), (7,)])
+def test_a_strokes_contrast_fades_once_the_blur_is_wider_than_its_object(channels):
+    image, mask = np.zeros((400, 400, *channels), np.uint16), np.full((400, 400), 255, np.uint8)
+    image[:, 196:204], mask[100:300, 200] = 1000, 1
+    kept, whole = statistics.stroke_contrasts(image, mask, 2)[1].T
+    mean = 8 / 400
+    expected = [(min(8 / side, 1) - mean) / (1 - mean) for side in statistics.FACTORS]
+    assert kept / whole == pytest.approx(expected, abs=1e-3)
 
 
 def test_three_images_do_not_show_that_anything_is_harmless(album):

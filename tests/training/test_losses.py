@@ -136,32 +136,41 @@ def test_focal_follows_its_formula_for_masks_and_for_labels(gamma):
     torch.testing.assert_close(criterion(rows, {"label": labels}), expected)
 
 
-def test_the_pairwise_loss_carries_two_points_out_to_the_edge_between_them():
-    image = torch.zeros(1, 3, 32, 48)
-    image[..., 12:] = 2
-    mask = torch.full((1, 32, 48), 255)
-    mask[0, 18, 2], mask[0, 18, 46] = 0, 1
-    criterion = SegmentationCriterion(CrossEntropy(pairwise_weight=2), TWO)
-    logits = torch.zeros(1, 2, 8, 12, requires_grad=True)
-    optimizer = torch.optim.Adam([logits], 0.3)
-    for _ in range(60):
+def test_two_strokes_are_carried_out_to_the_edge_of_a_disc_from_coarse_logits():
+    rows, columns = torch.meshgrid(torch.arange(64), torch.arange(64), indexing="ij")
+    disc = (rows - 30) ** 2 + (columns - 33) ** 2 < 17**2
+    image = 2 * disc.float().expand(1, 3, -1, -1)
+    mask = torch.full((1, 64, 64), 255)
+    mask[0, 2:5, 4:20], mask[0, 29:32, 26:42] = 0, 1
+    criterion = SegmentationCriterion(CrossEntropy(pairwise_weight=2, background_weight=0.3), TWO)
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.AvgPool2d(4), torch.nn.Conv2d(3, 2, 1))
+    optimizer = torch.optim.Adam(network.parameters(), 0.3)
+    for _ in range(150):
         optimizer.zero_grad()
+        logits = F.interpolate(network(image), scale_factor=4, mode="bilinear")
         criterion(logits, {"image": image, "mask": mask}).backward()
         optimizer.step()
-    assert torch.equal(logits.argmax(1), image[:, 0, ::4, ::4].long() // 2)
+    found = logits.argmax(1)[0] == 1
+    assert (found & disc).sum() / (found | disc).sum() > 0.95
 
 
-def test_unlabelled_pixels_are_weakly_taken_for_the_background_wherever_it_is_listed():
-    logits, mask = random_case(0)
+def test_only_pixels_that_are_like_no_object_are_taken_for_the_background():
+    """Three bands of colour: an object's, the background's, and one that no stroke touches."""
+    image = torch.tensor([2.0, 0, -2]).repeat_interleave(6).expand(1, 3, 18, 18)
+    mask = torch.full((1, 18, 18), 255)
+    mask[0, 0, :6], mask[0, 0, 6:12] = 1, 2
     labels = LabelScheme("three", ("a", "b", "background"))
-    batch = {"image": torch.zeros(2, 3, 5, 7), "mask": mask}
-    plain, added = (
-        SegmentationCriterion(CrossEntropy(background_weight=weight), labels)(logits, batch)
-        for weight in (None, 0.1)
-    )
-    target = torch.where(mask == 255, 2, -100)
-    expected = 0.1 * F.cross_entropy(logits, target, reduction="sum") / mask.numel()
-    torch.testing.assert_close(added - plain, expected)
+    criterion = SegmentationCriterion(CrossEntropy(background_weight=1), labels)
+
+    def pulls_to_background(mask):
+        logits = torch.zeros(1, 3, 18, 18, requires_grad=True)
+        criterion(logits, {"image": image, "mask": mask}).backward()
+        return [-band.sum().item() for band in logits.grad[0, 2, 1:].chunk(3, dim=1)]
+
+    whole = 1 / 3 * 2 / 3  # a band's share of the pixels, times the chance of another class
+    assert pulls_to_background(mask) == pytest.approx([0, whole, whole], abs=0.005)
+    assert pulls_to_background(mask.masked_fill(mask == 1, 255)) == [0, 0, 0]
 
 
 def test_focal_has_a_gradient_where_the_model_is_certain():

@@ -26,7 +26,8 @@ class SegmentationCriterion(Criterion):
         value = self.loss.compute(logits, target, valid, self.weights)
         if "image" not in batch:
             return value
-        return value + self.loss.compute_unlabelled(logits, batch["image"], valid, self.background)
+        images = batch["image"]
+        return value + self.loss.compute_unlabelled(logits, target, valid, images, self.background)
 
 
 class SegmentationTask(Task):
