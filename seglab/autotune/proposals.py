@@ -39,7 +39,7 @@ def for_segmentation(stats: DatasetStatistics, budget: Budget, pretrained: bool)
     yield Choice({**model, **sizes}, f"{LARGEST}{detail}.")
     # A large raster is read crop by crop, so it has no features to cache.
     has_features = network.trains_vit or stats.area <= LARGE_PIXELS
-    # From strokes on fine objects, a network with the ViT's coarse patches misses most of them.
+    # When small objects are labelled with strokes, the network finds more of them without a ViT.
     if pretrained and has_features and not (is_fine and stats.sparse):
         area, share = stats.area * scale**2, 0.4 if many else 0.15
         vit = vit_choices(network, stats, budget, area, share, fewest_patches=90, patch_bytes=1536)

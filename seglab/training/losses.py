@@ -120,7 +120,7 @@ class CrossEntropy(WeightedLoss):
     pairwise_weight: NonNegative | None = None
     """The weight of an added loss that asks nearby pixels of a similar colour for one class."""
     background_weight: NonNegative | None = None
-    """The weight of an added loss that takes pixels like no object's strokes for background."""
+    """The weight of an added loss that pushes unlabelled pixels towards the background."""
 
     def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
         if self.dice_weight or self.pairwise_weight or self.background_weight:

@@ -5,5 +5,5 @@ frequency_power: null     # or weight each class by its frequency to this power,
 label_smoothing: 0.0
 dice_weight: 0.0          # the weight of an added Dice loss
 pairwise_weight: null     # the weight of an added loss that carries strokes out to the edges of objects
-background_weight: null   # the weight of an added loss that takes pixels like no object's strokes for background
+background_weight: null   # the weight of an added loss that pushes unlabelled pixels towards the background, unless they have an object's colour
 stride: null              # 3: compute the loss on every third row and column of the mask, which is quicker
